@@ -1,0 +1,1 @@
+"""DeepSpeed configs: reading, "auto" values, validation. Nothing here imports torch."""
