@@ -1,0 +1,1 @@
+"""The DeepSpeed-style engine: `initialize`, and what it returns."""

@@ -1,0 +1,75 @@
+"""How the model computes: input casting, autocast, modules kept in fp32, and matmul on CPUs."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.config.schema import Config
+from shardwise.platforms.pytorch import graph
+from shardwise.platforms.seam import Platform
+from shardwise.precision import cpu_matmul
+from shardwise.precision.casting import ChosenInputs, cast_floating
+from shardwise.precision.policy import Precision, kept_in_fp32
+
+
+class Compute:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: Config,
+        precision: Precision,
+        device: torch.device,
+        inputs_to_half: Sequence[int | str],
+    ) -> None:
+        self.kept_in_fp32 = kept_in_fp32(model, config, precision.half)
+        self._precision = precision
+        self._device = device
+        self._cast_all = config.fp16.auto_cast or config.bf16.auto_cast
+        self._chosen = ChosenInputs(inputs_to_half, model.forward) if inputs_to_half else None
+        dtypes = {tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()}
+        self._input_dtype = precision.half or (next(iter(dtypes)) if len(dtypes) == 1 else None)
+        halves = dtypes & {torch.float16, torch.bfloat16}
+        half = precision.autocast or precision.half or (halves.pop() if len(halves) == 1 else None)
+        wanted = config.shardwise.cpu_fp32_matmul
+        on = half and device.type == "cpu" and (cpu_matmul.cpu_is_slow_in(half) if wanted == "auto" else wanted)
+        self._multiplied_in_fp32 = half if on else None
+
+    def install(self, model: nn.Module, platform: Platform) -> None:
+        for module in self.kept_in_fp32.modules:
+            platform.wrap(module, "forward", self._in_fp32)
+        for method in ("forward", "generate"):
+            if self._multiplied_in_fp32 and hasattr(model, method):
+                platform.wrap(model, method, self._with_fp32_matmul)
+
+    def cast_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self._input_dtype and self._cast_all:
+            return cast_floating(args, self._input_dtype), cast_floating(kwargs, self._input_dtype)
+        if self._input_dtype and self._chosen:
+            return self._chosen.cast(args, kwargs, self._input_dtype)
+        return args, kwargs
+
+    def autocast(self) -> AbstractContextManager[object]:
+        dtype = self._precision.autocast
+        return torch.autocast(self._device.type, dtype) if dtype else contextlib.nullcontext()
+
+    def matmul(self) -> AbstractContextManager[object]:
+        dtype = self._multiplied_in_fp32
+        return cpu_matmul.fp32_matmul(dtype) if dtype else contextlib.nullcontext()
+
+    def _in_fp32(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._precision.half
+        output = forward(*cast_floating(args, torch.float32), **cast_floating(kwargs, torch.float32))
+        return cast_floating(output, self._precision.half)
+
+    def _with_fp32_matmul(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._multiplied_in_fp32
+        first_number = graph.next_node_number()
+        with self.matmul():
+            output = method(*args, **kwargs)
+        for entry in graph.nodes_behind(output, first_number):
+            cpu_matmul.cover_bare_backward(entry, first_number, self._multiplied_in_fp32)
+        return output

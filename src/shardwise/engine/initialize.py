@@ -1,0 +1,178 @@
+"""`shardwise.initialize`: check everything, then shard the model and wire the engine."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from shardwise.comm.groups import Groups
+from shardwise.comm.sameness import require_same
+from shardwise.comm.startup import compute_device, init_distributed
+from shardwise.config.batch import solve_batch_sizes
+from shardwise.config.reading import ConfigSource, read_config
+from shardwise.config.schema import Config
+from shardwise.config.validation import validate_config
+from shardwise.construction.values import InitialValues
+from shardwise.engine.compute import Compute
+from shardwise.engine.data import EpochLoader
+from shardwise.engine.engine import Engine
+from shardwise.engine.reports import prepare_trace_folder
+from shardwise.engine.shard import shard_model, storage_for
+from shardwise.errors import ConfigError
+from shardwise.optim.elementwise import is_elementwise
+from shardwise.optim.from_config import build_optimizer, build_scheduler
+from shardwise.optim.rules import FusedAdam, OwnStep, is_fusable, kernels_for
+from shardwise.optim.sharded import ShardedOptimizer
+from shardwise.platforms.pytorch.platform import describe, model_facts
+from shardwise.precision.loss_scaler import LossScaler
+from shardwise.precision.policy import Precision
+from shardwise.sharding.layout import Placement, placement_for
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Dataset[Any] | None = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    config: ConfigSource | None = None,
+    mesh_param: Any = None,
+    config_params: ConfigSource | None = None,
+    *,
+    inputs_to_half: Sequence[int | str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+) -> tuple[Engine, ShardedOptimizer | None, DataLoader[Any] | None, Any]:
+    """Takes DeepSpeed's arguments and returns (engine, optimizer, data loader, scheduler). All ranks call it.
+
+    `inputs_to_half` names the positions and keywords of `forward` to cast to the model's dtype.
+    `weights` is a safetensors file, or a folder of them, from which each rank reads only its shards.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, Engine):
+        raise ConfigError(f"initialize needs model=<a torch.nn.Module>, not {type(model).__name__}")
+    if mpu is not None or mesh_param is not None:
+        raise ConfigError("mpu and mesh_param ask for tensor or sequence parallelism, which Shardwise lacks")
+    raw_config = read_config(_the_one_config(args, config, config_params))
+    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    settings = validate_config(raw_config, quiet=dist.get_rank() != 0)
+    batch = solve_batch_sizes(settings, dist.get_world_size())
+    placement = placement_for(settings.zero_optimization, dist.get_world_size())
+    device = compute_device(any(tensor.is_cuda for tensor in model.parameters()))
+    precision = Precision.from_config(settings, device)
+    compute = Compute(model, settings, precision, device, inputs_to_half or settings.shardwise.inputs_to_half)
+    prepare_trace_folder(settings)
+    loader = None
+    if training_data is not None:
+        loader = EpochLoader(training_data, batch.micro, collate_fn, drop_last=settings.dataloader_drop_last)
+
+    inner = _choose_optimizer(optimizer, model_parameters, model, settings)
+    trained = _trained_parameters(inner, model, placement, device) if inner else set()
+    scheduler = _choose_scheduler(lr_scheduler, inner, settings)
+    root, parameters = describe(model, lambda tensor: id(tensor) in trained)
+    storage = {p: storage_for(p, precision, compute.kept_in_fp32, device) for p in parameters}
+    dtypes = {d for kept in storage.values() if kept.trainable for d in (kept.compute, kept.master, kept.gradient)}
+    fused = inner is not None and is_fusable(inner, dtypes, settings, precision)
+
+    groups = Groups(device, timedelta(seconds=settings.shardwise.timeout_seconds))
+    agreement = groups.agreement(enabled=settings.shardwise.rank_agreement)
+    require_same(agreement, "config", dict(_config_facts(settings.model_dump(), "")))
+    require_same(agreement, "model", {**model_facts(model, parameters), "optimizer": type(inner).__name__})
+
+    # Nothing above has changed the model, so after an error there it is as the caller made it.
+    values = InitialValues(model, groups, agreement, weights)
+    sharded = shard_model(model, root, storage, placement, settings, groups, agreement, values)
+    compute.install(model, sharded.platform)
+    outer = None
+    if inner:
+        kernels = kernels_for(device, dtypes)
+        rule = FusedAdam(inner, kernels, precision.moments or torch.float32) if fused else OwnStep(inner)
+        scaler = LossScaler.from_config(settings.fp16) if precision.needs_loss_scaling else LossScaler()
+        outer = ShardedOptimizer(inner, sharded, rule, kernels, scaler, settings)
+        sharded.platform.wrap(model, "zero_grad", functools.partial(_zero_grad, outer))
+    engine = Engine(model, sharded, outer, compute, raw_config, settings, batch)
+    engine.lr_scheduler, engine.training_dataloader = scheduler, loader
+    return engine, outer, loader, scheduler
+
+
+def _zero_grad(optimizer: Optimizer, *_: object) -> None:
+    optimizer.zero_grad()
+
+
+def _the_one_config(args: Any, config: ConfigSource | None, config_params: ConfigSource | None) -> ConfigSource:
+    sources = {
+        "config": config,
+        "config_params": config_params,
+        "args.deepspeed_config": getattr(args, "deepspeed_config", None),
+        "args.deepscale_config": getattr(args, "deepscale_config", None),
+    }
+    given = {name: source for name, source in sources.items() if source is not None}
+    if len(given) != 1:
+        found = f"it was given as {' and as '.join(given)}" if given else "pass config=<a dict or a path>"
+        raise ConfigError(f"initialize needs one config: {found}")
+    return next(iter(given.values()))
+
+
+def _config_facts(block: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in sorted(block.items()):
+        if isinstance(value, Mapping):
+            yield from _config_facts(value, f"{prefix}{key}.")
+        elif not key.endswith(("path", "job_name")):  # where files go may differ by rank
+            yield prefix + key, repr(value)
+
+
+def _choose_optimizer(
+    given: Optimizer | Callable[..., Optimizer] | None,
+    parameters: Iterable[Any] | None,
+    model: nn.Module,
+    config: Config,
+) -> Optimizer | None:
+    if isinstance(given, Optimizer):
+        return given
+    parameters = list(model.parameters() if parameters is None else parameters)
+    if given is None:
+        return build_optimizer(config.optimizer, parameters) if config.optimizer else None
+    made = given(parameters) if callable(given) else given
+    if not isinstance(made, Optimizer):
+        raise ConfigError(
+            f"optimizer must be a torch Optimizer or a function that returns one, not {type(made).__name__}"
+        )
+    return made
+
+
+def _trained_parameters(optimizer: Optimizer, model: nn.Module, placement: Placement, device: torch.device) -> set[int]:
+    kind = type(optimizer).__name__
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise ConfigError(f"{kind} cannot be used: the engine offers neither closures nor sparse gradients")
+    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    known = set(map(id, model.parameters()))
+    if strangers := [list(tensor.shape) for tensor in tensors if id(tensor) not in known]:
+        raise ConfigError(
+            f"the optimizer holds {len(strangers)} tensor(s) that are not parameters of the model, the first of shape "
+            f"{strangers[0]}; register them on the model, and give each engine a new optimizer"
+        )
+    if len(set(map(id, tensors))) < len(tensors):
+        raise ConfigError("the optimizer holds a parameter twice; list a tied weight once")
+    if placement.state_shards > 1 and not is_elementwise(optimizer, device):
+        raise ConfigError(f"{kind} needs whole tensors, and would be wrong on shards; use it at ZeRO stage 0")
+    return {id(tensor) for tensor in tensors if tensor.requires_grad}
+
+
+def _choose_scheduler(given: Any, optimizer: Optimizer | None, config: Config) -> Any:
+    if given is not None and (hasattr(given, "step") and not isinstance(given, type)):
+        return given
+    if optimizer is None:
+        return None
+    if given is not None:
+        return given(optimizer)
+    return build_scheduler(config.scheduler, optimizer) if config.scheduler else None

@@ -1,0 +1,1 @@
+"""The update: optimizers on shards, fused kernels, and learning-rate schedules."""

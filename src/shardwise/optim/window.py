@@ -1,0 +1,84 @@
+"""The micro-batches between two updates, and what all ranks' windows add up to."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardwise.comm.agreement import Agreement, describe_by_rank
+from shardwise.errors import RankMismatchError, UsageError
+
+
+@dataclass
+class Window:
+    position: int = 0
+    """Calls of `engine.step` so far."""
+    share: float = 0.0
+    """The sum of the factors that losses were multiplied by. A full window of plain losses gives 1."""
+    weighted: int = 0
+    unweighted: int = 0
+    loss_sum: torch.Tensor | None = None
+    unscaled: bool = False
+    """Holds gradients that came without the loss scale."""
+    awaiting_step: bool = False
+    """A backward has run since the last `engine.step`."""
+    discards: int = 0
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        loss = loss.detach().float().reshape(())
+        self.loss_sum = loss if self.loss_sum is None else self.loss_sum + loss
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The same, to the bit, on every rank."""
+
+    sum_of_squares: float
+    divisor: float
+    """What the mean over ranks must be divided by to be a mean over micro-batches, or over their weights."""
+    mean_share: float
+    """Of one weighted micro-batch."""
+    micro_batches: int
+    ranks_with_bad_loss: list[int]
+    rates: list[float]
+    """Those of the first rank that still has data."""
+    used: list[bool]
+
+
+def tally(
+    agreement: Agreement,
+    window: Window,
+    *,
+    sum_of_squares: torch.Tensor,
+    used: Sequence[bool],
+    rates: Sequence[float],
+    short: bool,
+    joined: bool,
+) -> Tally:
+    loss_sum = torch.zeros_like(sum_of_squares) if window.loss_sum is None else window.loss_sum.to(sum_of_squares)
+    measured = torch.stack([sum_of_squares, loss_sum]).tolist()  # a step's only wait for the device
+    counts = [window.share, window.weighted, window.unweighted, window.unscaled, window.discards, joined]
+    table = agreement.share(torch.tensor([*measured, *counts, *rates, *used], dtype=torch.float64, device="cpu"))
+    figures, all_rates, all_used = table.split([len(measured) + len(counts), len(rates), len(used)], dim=1)
+    squares, losses, shares, weighted, unweighted, unscaled, discards, have_joined = figures.T.tolist()
+    if len(set(discards)) > 1:
+        dropped = describe_by_rank([f"{count:g} time(s)" for count in discards], "dropped them")
+        raise RankMismatchError(
+            f"gradients were dropped on some ranks only, by zero_grad or a backward that raised ({dropped})"
+        )
+    if any(unscaled):
+        raise UsageError("fp16 gradients need the loss scale: call engine.backward(loss), not loss.backward()")
+    if any(weighted) and any(unweighted):
+        raise UsageError("pass `weight` to every backward between two updates, on every rank, or to none")
+    if not any(weighted):
+        shares = [min(share, 1.0) if short or any(have_joined) else 1.0 for share in shares]
+    return Tally(
+        sum_of_squares=sum(squares),
+        divisor=sum(shares) / len(shares) or 1.0,
+        mean_share=sum(shares) / sum(weighted) if any(weighted) else 0.0,
+        micro_batches=round(sum(weighted) + sum(unweighted)),
+        ranks_with_bad_loss=[rank for rank, loss in enumerate(losses) if not math.isfinite(loss)],
+        rates=all_rates[have_joined.index(min(have_joined))].tolist(),
+        used=all_used.any(dim=0).tolist(),
+    )

@@ -1,0 +1,1 @@
+"""The seam to the framework that a model is written in."""

@@ -1,0 +1,1 @@
+"""torch.nn models."""

@@ -1,0 +1,55 @@
+"""What we read from autograd. Most of torch's private names are used only here."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def call_when_backward_ends(callback: Callable[[], None]) -> None:
+    """Not called if backward raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    """Such hooks do not nest. Ours must not hide those of activation checkpointing, or the user's."""
+    autograd: Any = torch._C._autograd
+    return bool(autograd._saved_tensors_hooks_is_enabled() and autograd._top_saved_tensors_default_hooks(True) is None)
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Hide our own bookkeeping from dispatch modes, which would slow it down or record it."""
+    return torch._C._DisableTorchDispatch()
+
+
+def is_profiled() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def nodes_behind(output: Any, first_number: int) -> list[Node]:
+    """The nodes at which backward enters a computation, which began when `next_node_number` was `first_number`."""
+    # An in-place change of a view bypasses the view's own node, but not that of its base.
+    nodes = [part.grad_fn for tensor in _tensors(output) for part in (tensor, tensor._base) if part is not None]
+    return [node for node in dict.fromkeys(nodes) if node is not None and node._sequence_nr() >= first_number]
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _tensors(getattr(value, field.name, None))

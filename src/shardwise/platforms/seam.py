@@ -1,0 +1,67 @@
+"""What sharding needs from a model. Buffers, collectives and optimizers are torch's, whatever the framework."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+
+class Parameter(Protocol):
+    """One of the model's parameters. A tied one appears once."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trainable: bool
+
+    def attach(self, owner: Any, on_gradient: Callable[[torch.Tensor], None]) -> None:
+        """Hand each gradient to `on_gradient`, and keep none. The parameter has been bound or put to rest."""
+
+    def bind(self, view: torch.Tensor) -> None:
+        """Make the model compute with this memory."""
+
+    def reclaim(self) -> bool:
+        """If the user has pointed the parameter at other memory, copy that into the bound view. Returns whether."""
+
+    def rest(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Let go of the memory. Returns whether the model wrote to it."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleNode:
+    name: str
+    module: Any
+    parameters: Sequence[Parameter]
+    """Those registered on the module itself."""
+    children: Sequence["ModuleNode"]
+    is_container: bool
+    has_forward: bool
+
+    def walk(self) -> Iterator["ModuleNode"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class Platform(Protocol):
+    def report_to(self, owner: Any) -> None:
+        """Name the `ShardedModel` whose scheduler hears of forwards and backwards."""
+
+    def profiler_range(self, label: str) -> AbstractContextManager[object]: ...
+
+    def visit(self, unit: int | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a unit's forward, or with no unit any method of the model, under the scheduler's eye."""
+
+    def backward(self) -> AbstractContextManager[None]:
+        """Around a backward that the engine starts."""
+
+    def recover(self) -> None:
+        """Clean up after a backward that the user started and that raised."""
+
+    def wrap(self, module: Any, method: str, around: Callable[..., Any]) -> None: ...
+
+    def compile(self, options: dict[str, Any]) -> None: ...
+
+    def unhook(self) -> None: ...

@@ -1,0 +1,98 @@
+"""Which dtype each tensor of the model is kept in."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from shardwise.config.schema import Config
+from shardwise.errors import ConfigError
+
+
+def dtype_named(name: str | None) -> torch.dtype | None:
+    dtype: torch.dtype | None = getattr(torch, name) if name else None
+    return dtype
+
+
+@dataclass(frozen=True)
+class Precision:
+    """None stands for "as the model has it"."""
+
+    half: torch.dtype | None
+    autocast: torch.dtype | None
+    half_masters: bool
+    moments: torch.dtype | None
+    gradient: torch.dtype | None
+    wire: torch.dtype | None
+
+    @classmethod
+    def from_config(cls, config: Config, device: torch.device) -> "Precision":
+        fp16, bf16, autocast = config.fp16, config.bf16, config.torch_autocast
+        return cls(
+            half=torch.float16 if fp16.enabled else torch.bfloat16 if bf16.enabled else None,
+            autocast=(dtype_named(autocast.dtype) or torch.get_autocast_dtype(device.type))
+            if autocast.enabled
+            else None,
+            half_masters=(fp16.enabled and fp16.fp16_master_weights_and_grads)
+            or (bf16.enabled and bf16.bf16_master_weights_and_grads),
+            moments=torch.bfloat16 if bf16.enabled and bf16.bf16_optimizer_states else None,
+            gradient=dtype_named(config.data_types.grad_accum_dtype),
+            wire=dtype_named(config.communication_data_type),
+        )
+
+    @property
+    def needs_loss_scaling(self) -> bool:
+        return torch.float16 in (self.half, self.autocast)
+
+
+@dataclass(frozen=True)
+class KeptInFp32:
+    parameters: set[int]
+    """By `id`."""
+    modules: list[nn.Module]
+    """Those that the user named, which need their inputs widened and their outputs narrowed."""
+
+
+def kept_in_fp32(model: nn.Module, config: Config, half: torch.dtype | None) -> KeptInFp32:
+    kept = KeptInFp32(set(), [])
+    if half is None:
+        return kept
+    for module in model.modules():
+        # Running statistics stay fp32, and the kernels want weights to match them. They accept half inputs.
+        if isinstance(module, _NormBase) and module.track_running_stats:
+            kept.parameters.update(map(id, module.parameters(recurse=False)))
+    patterns = config.data_types.keep_in_fp32_modules
+    if isinstance(patterns, str):
+        # transformers models name such tensors themselves, and cast around them as they need.
+        for module in model.modules():
+            named = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+            named += (getattr(module, "_keep_in_fp32_modules", None) or ()) if half == torch.float16 else ()
+            kept.parameters.update(id(tensor) for pattern in named for tensor in _matching(module, pattern))
+        return kept
+    for pattern in patterns:
+        matches = _matching(model, pattern)
+        if not matches and not any(_matches(pattern, name) for name, _ in model.named_buffers()):
+            raise ConfigError(f"data_types.keep_in_fp32_modules: {pattern!r} matches no parameter or buffer")
+        kept.parameters.update(map(id, matches))
+    _collect_modules(model, {id(tensor) for pattern in patterns for tensor in _matching(model, pattern)}, kept.modules)
+    return kept
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return re.search(".*".join(map(re.escape, pattern.split("*"))), name) is not None
+
+
+def _matching(model: nn.Module, pattern: str) -> list[nn.Parameter]:
+    return [tensor for name, tensor in model.named_parameters(remove_duplicate=False) if _matches(pattern, name)]
+
+
+def _collect_modules(parent: nn.Module, named: set[int], found: list[nn.Module]) -> None:
+    """The outermost modules all of whose parameters are named."""
+    for module in parent.children():
+        parameters = set(map(id, module.parameters()))
+        if parameters and parameters <= named and type(module).forward is not nn.Module.forward:
+            found.append(module)
+        else:
+            _collect_modules(module, named, found)

@@ -1,0 +1,1 @@
+"""One mechanism for every ZeRO stage: flat buffers, cut by a placement, moved by a scheduler."""

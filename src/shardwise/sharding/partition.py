@@ -1,0 +1,90 @@
+"""Cut a model into units: the groups of parameters that are gathered and reduced together."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwise.config.schema import Zero
+from shardwise.platforms.seam import ModuleNode, Parameter
+from shardwise.sharding.layout import Placement
+
+_LARGEST_UNIT = 1 << 28
+# Small units share a reduction up to this many elements. Larger buckets would only delay the overlap with backward.
+_LARGEST_BUCKET = 1 << 22
+
+
+@dataclass
+class UnitPlan:
+    name: str
+    placement: Placement
+    parameters: list[Parameter] = field(default_factory=list)
+    modules: Sequence[Any] = ()
+    """The modules whose forward needs these parameters gathered."""
+
+
+def plan_units(root: ModuleNode, placement: Placement, zero: Zero) -> list[UnitPlan]:
+    transient, buckets = [], list[UnitPlan]()
+    bucket_limit, filled = min(zero.reduce_bucket_size, _LARGEST_BUCKET), 0
+    for node, parameters in _parameters_by_unit(root).items():
+        sharded = [
+            p for p in parameters if placement.transient and _size([p]) > zero.stage3_param_persistence_threshold
+        ]
+        if sharded or (placement.transient and node is root):
+            transient.append(UnitPlan(node.name, placement, sharded, [node.module]))
+        taken = set(sharded)
+        if resident := [p for p in parameters if p not in taken]:
+            if not buckets or filled + _size(resident) > bucket_limit:
+                buckets.append(UnitPlan(node.name, placement.resident()))
+                filled = 0
+            buckets[-1].parameters += resident
+            filled += _size(resident)
+    return transient + buckets
+
+
+def _size(parameters: Sequence[Parameter]) -> int:
+    return sum(math.prod(parameter.shape) for parameter in parameters)
+
+
+def _parameters_by_unit(root: ModuleNode) -> dict[ModuleNode, list[Parameter]]:
+    """A parameter belongs to the lowest unit that contains all its users."""
+    units: dict[int, ModuleNode] = {}
+    for node in [root, *_choose_units(root)]:
+        units.setdefault(id(node.module), node)
+    shared_by: dict[Parameter, list[ModuleNode]] = {}
+
+    def visit(node: ModuleNode, enclosing: list[ModuleNode]) -> None:
+        if id(node.module) in units:
+            enclosing = [*enclosing, units[id(node.module)]]
+        for parameter in node.parameters:
+            shared_by[parameter] = [unit for unit in shared_by.get(parameter, enclosing) if unit in enclosing]
+        for child in node.children:
+            visit(child, enclosing)
+
+    visit(root, [])
+    owned: dict[ModuleNode, list[Parameter]] = {unit: [] for unit in units.values()}
+    for parameter, candidates in shared_by.items():
+        owned[candidates[-1]].append(parameter)
+    return owned
+
+
+def _choose_units(root: ModuleNode) -> Iterator[ModuleNode]:
+    """The members of containers (blocks) and what lies beside them (embeddings, heads), unless they are too large."""
+
+    @functools.cache
+    def size(node: ModuleNode) -> int:
+        return _size(node.parameters) + sum(map(size, node.children))
+
+    limit = min(size(root) // 2, _LARGEST_UNIT)
+
+    def below(parent: ModuleNode) -> Iterator[ModuleNode]:
+        for node in filter(size, parent.children):
+            is_block = parent.is_container or not any(inner.is_container for inner in node.walk())
+            is_whole = node.has_forward and is_block and size(node) <= limit
+            if is_whole or (node.has_forward and node.parameters):
+                yield node
+            if not is_whole:
+                yield from below(node)
+
+    return below(root)

@@ -1,0 +1,146 @@
+"""A unit's memory: one flat buffer for each kind of parameter in it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise.comm.groups import Groups
+from shardwise.comm.pool import BufferPool, has_views
+from shardwise.comm.transport import Transfer, Transport, finish
+from shardwise.platforms.seam import Parameter
+from shardwise.sharding.gradients import FlatGradients
+from shardwise.sharding.heap import release_freed_pages
+from shardwise.sharding.layout import Placement, lay_out
+from shardwise.sharding.partition import UnitPlan
+from shardwise.sharding.weights import FlatWeights
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a parameter is kept. Those that agree on all of it share a buffer."""
+
+    trainable: bool
+    compute: torch.dtype
+    master: torch.dtype
+    gradient: torch.dtype
+    wire: torch.dtype
+    home: torch.device
+
+
+class FlatBuffer:
+    def __init__(self, parameters: Sequence[Parameter], storage: Storage, placement: Placement) -> None:
+        self.parameters = parameters
+        self.storage = storage
+        self.placement = placement if storage.trainable else placement.without_state()
+        self.layout = lay_out([p.shape for p in parameters], self.placement, dist.get_rank())
+        self.weights = FlatWeights(self.layout, self.placement, storage.compute, storage.master, storage.home)
+        self.full = None if placement.transient else self.weights.shard
+        """All the weights, in the compute dtype. At rest, a transient buffer has none."""
+
+    def connect(self, groups: Groups) -> None:
+        self.gather_over: Transport | None = groups.transport("gather", self.placement.teams("weight_shards"))
+        self.publish_over: Transport | None = groups.transport("gather", self.placement.teams("spread"))
+        self.gradients = FlatGradients(self.layout, self.placement, self.storage.gradient, self.storage.wire, groups)
+
+    def view(self, index: int) -> torch.Tensor:
+        """One parameter's full weights."""
+        assert self.full is not None
+        return self.full[self.layout.slots[index].within(self.layout.whole)].view(self.parameters[index].shape)
+
+    def owned(self, index: int, state: torch.Tensor) -> torch.Tensor:
+        """One parameter's part of this rank's masters or gradients: flat, unless state is not cut at all."""
+        part = state[self.layout.slots[index].within(self.layout.state)]
+        return part.view(self.parameters[index].shape) if self.placement.state_shards == 1 else part
+
+
+class Unit:
+    def __init__(
+        self,
+        plan: UnitPlan,
+        storage_of: Mapping[Any, Storage],
+        value_of: Callable[[Parameter], torch.Tensor],
+        device: torch.device,
+    ) -> None:
+        """Takes the parameters over one at a time, so that at most one exists twice."""
+        self.name = plan.name
+        self.modules = plan.modules
+        self.transient = plan.placement.transient
+        self._device = device
+        self._gathers: list[Transfer] = []
+        self.bound = False
+        self._lent_for_writing = False
+        kinds: dict[Storage, list[Parameter]] = {}
+        for parameter in plan.parameters:
+            kinds.setdefault(storage_of[parameter], []).append(parameter)
+        self.buffers = [FlatBuffer(parameters, storage, plan.placement) for storage, parameters in kinds.items()]
+        for buffer in self.buffers:
+            for index, parameter in enumerate(buffer.parameters):
+                buffer.weights.write(index, value_of(parameter))
+                if self.transient:
+                    parameter.rest(buffer.storage.compute, device)
+                else:
+                    parameter.bind(buffer.view(index))
+        if self.size > 1 << 16:
+            release_freed_pages()
+
+    @property
+    def size(self) -> int:
+        return sum(len(buffer.layout.whole) for buffer in self.buffers)
+
+    @property
+    def present(self) -> bool:
+        """The full weights are here, or on their way."""
+        return all(buffer.full is not None for buffer in self.buffers)
+
+    @property
+    def viewed(self) -> bool:
+        return any(buffer.full is not None and has_views(buffer.full) for buffer in self.buffers)
+
+    def start_gather(self, pool: BufferPool, *, keep: bool) -> list[Transfer]:
+        """Without `keep` this rank only serves others, and the caller must finish the transfers returned."""
+        transfers = []
+        for buffer in self.buffers:
+            full = pool.take(len(buffer.layout.whole), buffer.storage.compute, self._device)
+            transfer = buffer.weights.gather(full, buffer.gather_over)
+            if keep:
+                buffer.full = full
+                self._gathers.append(transfer)
+            else:
+                transfer = _then_give_back(transfer, full, pool)
+                transfers.append(transfer)
+            next(transfer, None)
+        return transfers
+
+    def finish_gather(self) -> None:
+        while self._gathers:
+            finish(self._gathers.pop(0))
+
+    def bind(self) -> None:
+        if not self.bound:
+            self.bound = True
+            for buffer in self.buffers:
+                for index, parameter in enumerate(buffer.parameters):
+                    parameter.bind(buffer.view(index))
+
+    def expect_edits(self) -> None:
+        self._lent_for_writing = True
+
+    def reshard(self, pool: BufferPool) -> None:
+        self.finish_gather()
+        for buffer in self.buffers:
+            if buffer.full is None:
+                continue
+            written = [p.rest(buffer.storage.compute, self._device) for p in buffer.parameters] if self.bound else []
+            if self._lent_for_writing or any(written):
+                buffer.weights.adopt_edits(buffer.full)
+            full, buffer.full = buffer.full, None
+            pool.give_back(full)
+        self.bound = self._lent_for_writing = False
+
+
+def _then_give_back(transfer: Transfer, full: torch.Tensor, pool: BufferPool) -> Transfer:
+    yield from transfer
+    pool.give_back(full)

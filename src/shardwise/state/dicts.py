@@ -1,0 +1,45 @@
+"""State dicts with whole tensors."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise.platforms.pytorch.parameter import link_of
+
+
+def full_state_dict(
+    model: nn.Module, *, masters: bool = True, rank0_only: bool = False, exclude_frozen_parameters: bool = False
+) -> dict[str, Any]:
+    """A copy on the CPU that the plain model can load. Tied names share one tensor. All ranks call it.
+
+    With `masters`, trained weights have the precision that the optimizer keeps; without, that of the forward pass.
+    With `rank0_only`, the other ranks hold one parameter at a time and return an empty dict.
+    """
+    state = model.state_dict(keep_vars=True)
+    links = {key: link for key, value in state.items() if isinstance(value, torch.Tensor) and (link := link_of(value))}
+    for owner in dict.fromkeys(link.owner for link in links.values()):
+        if masters or any(unit.transient for unit in owner.units):
+            owner.meet("full_state_dict")
+            owner.adopt_edits()
+    keep = not rank0_only or dist.get_rank() == 0
+    copies: dict[int, torch.Tensor | None] = {}
+    whole = {}
+    for key, value in state.items():
+        if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
+            continue
+        if isinstance(value, torch.Tensor) and id(value) not in copies:
+            tensor = _whole(links[key], masters) if key in links else value.detach().clone()
+            copies[id(value)] = tensor.cpu() if keep else None
+        whole[key] = copies.get(id(value), value)
+    return whole if keep else {}
+
+
+def _whole(link: Any, masters: bool) -> torch.Tensor:
+    slot = link.owner.slots[link]
+    if not masters and not slot.buffer.placement.transient:
+        return torch.clone(link.tensor.detach())
+    part = slot.master() if masters else slot.master().to(slot.buffer.storage.compute)
+    whole: torch.Tensor = link.owner.assemble(slot, part)
+    return whole

@@ -1,0 +1,61 @@
+"""Make parameters whole for the length of a block."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise.errors import UsageError
+from shardwise.platforms.pytorch import graph
+from shardwise.platforms.pytorch.parameter import TorchParameter, link_of
+
+
+class GatheredParameters:
+    """Inside, `params` hold their full values and can be edited. All ranks enter it.
+
+    With `modifier_rank`, that rank's edits reach all ranks. Without, every rank must make the same edits.
+    `fwd_module` is accepted for DeepSpeed's sake: weights read by another module are found by themselves.
+    """
+
+    def __init__(
+        self,
+        params: torch.Tensor | Iterable[torch.Tensor | None] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        tensors = [params] if params is None or isinstance(params, torch.Tensor) else list(params)
+        links = [link_of(tensor) for tensor in tensors if enabled and tensor is not None]
+        self._modifier_rank = modifier_rank
+        self._links: dict[Any, list[TorchParameter]] = {}
+        for link in filter(None, dict.fromkeys(links)):
+            self._links.setdefault(link.owner, []).append(link)
+        if self._links and modifier_rank is not None and not 0 <= modifier_rank < dist.get_world_size():
+            raise UsageError(f"modifier_rank is {modifier_rank}, but the job has {dist.get_world_size()} rank(s)")
+
+    def __enter__(self) -> None:
+        for owner, links in self._links.items():
+            units = self._transient_units(owner, links)
+            owner.scheduler.pin(units)
+            if units and not owner.scheduler.in_forward and not graph.in_backward():
+                owner.executor.serve_others("forward")
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for owner, links in self._links.items():
+            units = self._transient_units(owner, links)
+            try:
+                if self._modifier_rank is not None and error_type is None:
+                    owner.meet(f"the end of GatheredParameters({len(links)} from {links[0].name})")
+                    for link in links:
+                        link.reclaim()
+                        dist.broadcast(link.tensor.data.view(-1).view(torch.uint8), self._modifier_rank)
+            finally:
+                for unit in units:
+                    owner.units[unit].expect_edits()
+                owner.scheduler.unpin(units)
+
+    @staticmethod
+    def _transient_units(owner: Any, links: list[TorchParameter]) -> list[int]:
+        return [unit for unit in dict.fromkeys(owner.slots[link].unit for link in links) if owner.units[unit].transient]

@@ -1,0 +1,7 @@
+"""What every test rank would otherwise import for itself."""
+
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401  (the first optimizer imports it)
+import transformers.modeling_utils  # noqa: F401
+
+import shardwise.engine.initialize  # noqa: F401
