@@ -7,10 +7,10 @@ import transformers
 from ranks import run_ranks
 from safetensors.torch import save_file
 from torch import nn
-from shardwise.platforms.pytorch.parameter import link_of
 from twin import Mlp, Twin, config_for, engine_for, plain_loss, seeded, train_step
 
 import shardwise
+from shardwise.platforms.pytorch.parameter import link_of
 
 
 class Reinitialised(Mlp):
