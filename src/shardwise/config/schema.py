@@ -28,6 +28,10 @@ def _dtype_name(value: object) -> object:
     return _DTYPE_SPELLINGS.get(str(value).lower().removeprefix("torch."), value)
 
 
+def _lower_case(value: object) -> str:
+    return str(value).lower()
+
+
 def _rounded(value: float) -> int:
     if not math.isfinite(value):
         raise ValueError("must be a finite number")
@@ -93,6 +97,24 @@ class DataTypes(Block):
     keep_in_fp32_modules: Literal["auto"] | list[str] = "auto"
 
 
+class Offload(Block):
+    """Where one kind of state rests."""
+
+    hints = frozenset({"max_in_cpu"})
+
+    device: Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(_lower_case)] = "none"
+    nvme_path: str | None = None
+    pin_memory: bool = False
+    buffer_count: PositiveInt = 4
+    buffer_size: Annotated[int, BeforeValidator(lambda size: _rounded(float(size))), Field(gt=0)] | None = None
+
+
+class OffloadOptimizer(Offload):
+    hints = frozenset({"fast_init", "pipeline", "pipeline_read", "pipeline_write"})
+
+    ratio: float = Field(default=1.0, ge=0, le=1)
+
+
 class Zero(Block):
     hints = frozenset(
         {
@@ -121,11 +143,21 @@ class Zero(Block):
     stage3_gather_16bit_weights_on_model_save: bool = _known_as(
         "stage3_gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save", default=False
     )
+    offload_optimizer: OffloadOptimizer = OffloadOptimizer()
+    offload_param: Offload = Offload()
 
     @model_validator(mode="before")
     @classmethod
-    def _boolean_means_stage_one(cls, value: object) -> object:
-        return {"stage": int(value)} if isinstance(value, bool) else value
+    def _old_spellings(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            return {"stage": int(value)} if isinstance(value, bool) else value
+        block = {key: item for key, item in value.items() if item is not None}
+        pinned = block.pop("cpu_offload_use_pin_memory", False)
+        for old in ("cpu_offload", "cpu_offload_param", "cpu_offload_params"):
+            if block.pop(old, False):
+                new = "offload_optimizer" if old == "cpu_offload" else "offload_param"
+                block.setdefault(new, {"device": "cpu", "pin_memory": pinned})
+        return block
 
 
 class NamedWithParams(Block):
@@ -135,6 +167,10 @@ class NamedWithParams(Block):
 
     type: str
     params: dict[str, Any] = Field(default_factory=dict)
+
+
+class Checkpoint(Block):
+    use_node_local_storage: bool = False
 
 
 class Trace(Block):
@@ -153,6 +189,8 @@ class Shardwise(Block):
     rank_agreement: bool = True
     timeout_seconds: PositiveFloat = 1800
     trace: Trace | None = None
+    background_save: bool = False
+    keep_last_checkpoints: PositiveInt | None = None
 
 
 class Config(Block):
@@ -184,6 +222,7 @@ class Config(Block):
     zero_optimization: Zero = Zero()
     steps_per_print: PositiveFloat | None = None  # Accelerate writes infinity
     wall_clock_breakdown: bool = False
+    checkpoint: Checkpoint = Checkpoint()
     shardwise: Shardwise = Shardwise()
 
     @field_validator("optimizer", "scheduler", mode="before")

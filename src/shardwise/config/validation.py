@@ -25,11 +25,6 @@ _UNSUPPORTED = {
     "quantize_training": "remove it",
     "sparse_attention": "choose the attention in the model itself",
     "tensor_parallel": "use ZeRO stage 3",
-    "zero_optimization.cpu_offload": "remove it",
-    "zero_optimization.cpu_offload_param": "remove it",
-    "zero_optimization.cpu_offload_params": "remove it",
-    "zero_optimization.offload_optimizer": 'set its device to "none"',
-    "zero_optimization.offload_param": 'set its device to "none"',
     "zero_optimization.zenflow": "remove it",
 }
 
@@ -43,7 +38,7 @@ def validate_config(raw: Mapping[str, Any], *, quiet: bool = False) -> Config:
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise ConfigError("; ".join(_describe(problem) for problem in error.errors())) from None
-    refusals = []
+    refusals = _not_built_yet(config)
     for name, value, known in _keys_outside_schema(config, ""):
         if name in _UNSUPPORTED:
             if _switched_on(value):
@@ -54,6 +49,14 @@ def validate_config(raw: Mapping[str, Any], *, quiet: bool = False) -> Config:
     if refusals:
         raise ConfigError("; ".join(refusals))
     return config
+
+
+def _not_built_yet(config: Config) -> list[str]:
+    return [
+        f'zero_optimization.{name} is not supported: set its device to "none"'
+        for name in ("offload_optimizer", "offload_param")
+        if getattr(config.zero_optimization, name).device != "none"
+    ]
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
