@@ -26,7 +26,9 @@ class Reports:
         self._last_printed = 0
         self._move_trace(0)
 
-    def after_step(self, steps: int, skipped: int, optimizer: ShardedOptimizer) -> None:
+    def after_step(
+        self, steps: int, skipped: int, optimizer: ShardedOptimizer, samples: int = 0, loss: float | None = None
+    ) -> None:
         self._move_trace(steps)
         interval = self._config.steps_per_print or (1 if self._config.wall_clock_breakdown else None)
         if self._model.agreement.rank != 0 or interval is None or steps - self._last_printed < interval:
