@@ -1,0 +1,1 @@
+"""Start ranks through torchrun, stop them, and say which failed first."""

@@ -1,0 +1,102 @@
+"""Sees to it that ranks end: in good time after a signal, and promptly after a failure."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
+from shardwise.launch.endings import Ending, started
+
+# torchrun sends the survivors SIGTERM, but would then wait 30 s for one that is stuck in a collective.
+_SECONDS_AFTER_FAILURE = 8
+_POLL_SECONDS = 0.1
+
+
+class Supervisor:
+    """The ranks are this process's children, and each leads a process group of its own."""
+
+    def __init__(self, endings: Path, grace_seconds: float) -> None:
+        self.killed: set[int] = set()
+        self._endings = endings
+        self._grace_seconds = grace_seconds
+        self._signalled_at: float | None = None
+        self._done = threading.Event()
+
+    def __enter__(self) -> "Supervisor":
+        self._others = set(psutil.Process().children())
+        stops = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            stops.append(signal.SIGHUP)
+        self._handlers = {number: signal.signal(number, self._stop) for number in stops}
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._done.set()
+        if kind is not None:
+            self._kill(self._living())
+            for pid in started(self._endings):
+                _signal_group(pid, signal.SIGKILL)  # what the rank started, such as data loader workers
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _living(self) -> set[int]:
+        children = set(psutil.Process().children()) - self._others
+        return {child.pid for child in children if _is_running(child)}
+
+    def _kill(self, pids: set[int]) -> None:
+        self.killed |= pids
+        for pid in pids:
+            _signal_group(pid, signal.SIGKILL)
+
+    def _watch(self) -> None:
+        settled: set[int] = set()
+        while not self._done.wait(5 * _POLL_SECONDS):
+            ranks, living = started(self._endings), self._living()
+            for pid in ranks - settled:
+                ending = Ending.read(self._endings, pid)
+                if ending is None and pid in living:
+                    continue
+                settled.add(pid)
+                failed = ending is None or ending.status != 0
+                if failed and not self._done.wait(_SECONDS_AFTER_FAILURE) and self._signalled_at is None:
+                    self._kill(living & self._living())
+
+    def _stop(self, number: int, _: FrameType | None) -> None:
+        if self._signalled_at is not None:
+            # One Ctrl-C can arrive twice, from the terminal and from a wrapper that passes it on.
+            if number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
+                self._kill(self._living())
+            return
+        self._signalled_at = time.monotonic()
+        for pid in self._living():
+            _signal_group(pid, signal.SIGTERM if number == signal.SIGHUP else number)
+        if number == signal.SIGINT:
+            print(f"\nstopping; ranks have {self._grace_seconds:g} s, or press Ctrl-C again", file=sys.stderr)
+        while self._living() and time.monotonic() - self._signalled_at < self._grace_seconds:
+            time.sleep(_POLL_SECONDS)
+        if late := self._living():
+            self._kill(late)
+            print(f"killed {len(late)} rank(s) that did not stop within {self._grace_seconds:g} s", file=sys.stderr)
+        endings = [ending for pid in started(self._endings) if (ending := Ending.read(self._endings, pid))]
+        if errors := [ending for ending in endings if ending.text and not ending.follows]:
+            print(min(errors, key=lambda ending: ending.when).text, end="", file=sys.stderr)
+        raise SystemExit(128 + number)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _signal_group(leader: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)

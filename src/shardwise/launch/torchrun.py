@@ -1,0 +1,89 @@
+"""Run torchrun in this process."""
+
+import logging
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
+
+from shardwise.errors import ConfigError, RankLostError
+from shardwise.launch.endings import first_cause
+from shardwise.launch.supervisor import Supervisor
+
+_LOOPBACK = "127.0.0.1"
+
+
+def rank_count(asked: int | None) -> int:
+    """By default one rank for each GPU, or a single rank on the CPU."""
+    gpus = torch.cuda.device_count()
+    if asked and 0 < gpus < asked:
+        raise ConfigError(f'--nproc is {asked}, but there are {gpus} GPU(s); for the CPU, set CUDA_VISIBLE_DEVICES=""')
+    return asked or gpus or 1
+
+
+def launch(
+    command: Sequence[str],
+    nproc: int,
+    *,
+    grace_seconds: float,
+    port: int | None = None,
+    cluster: Mapping[str, object] | None = None,
+) -> None:
+    """Run `python COMMAND` on each rank, and exit with a message if one fails. `cluster` holds torchrun's flags."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // nproc)))
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    for name, logger in logging.root.manager.loggerDict.items():  # torchrun gives each of its loggers a level
+        if name.startswith("torch.distributed.elastic.") and isinstance(logger, logging.Logger):
+            logger.setLevel(logging.CRITICAL)
+    if cluster:
+        flags = {**cluster, "master-port": port or 29500}
+    else:
+        store = _listen_on_loopback(port or 0)
+        flags = {"master-addr": _LOOPBACK, "master-port": store.port, "local-addr": _LOOPBACK}
+    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+        # The supervisor takes the usual signals, since it waits for the ranks for as long as the user asked.
+        flags |= {"nproc-per-node": nproc, "log-dir": folder, "signals-to-handle": "SIGQUIT"}
+        arguments = [f"--{name}={value}" for name, value in flags.items()]
+        parsed = torchrun.parse_args([*arguments, "--module", "shardwise.launch.rank"])
+        parsed.training_script_args = [folder, str(os.getpid()), *command]
+        supervisor = Supervisor(Path(folder), grace_seconds)
+        try:
+            with supervisor:
+                torchrun.run(parsed)
+        except ChildFailedError as error:
+            failed = {rank: (failure.pid, failure.exitcode) for rank, failure in error.failures.items()}
+            rank, ending = first_cause(failed, Path(folder), supervisor.killed)
+            print(ending.describe(rank), file=sys.stderr)
+            sys.exit(ending.status if ending.status > 0 else 128 - ending.status)
+        except (dist.DistError, RendezvousError) as error:
+            raise RankLostError(f"the machines could not meet: {str(error).splitlines()[0]}") from None
+        except ValueError as error:
+            raise ConfigError(f"torchrun: {error}") from None
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _listen_on_loopback(port: int) -> TCPStore:
+    """torch's store would listen on every address. Started first, on our socket, it is the one that torchrun uses."""
+    interface = next(name for name, held in psutil.net_if_addrs().items() if _LOOPBACK in (a.address for a in held))
+    # Clusters set these for every job, so a value from the environment does not mean that this one needs the network.
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface, TP_SOCKET_IFNAME=interface)
+    try:
+        listener = socket.create_server((_LOOPBACK, port))
+    except OSError as error:
+        raise ConfigError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from None
+    port = listener.getsockname()[1]
+    return TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
