@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
+from ranks import run_ranks
 from torch import nn
 
 import shardwise
@@ -115,3 +116,20 @@ def assert_trains_like_twin(model, config, loss_of=plain_loss, make_optimizer=sg
 
 def gathered_units(engine):
     return [unit.name for unit in engine._sharded.units if unit.transient and unit.buffers and unit.present]
+
+
+def profiled_ranges(action):
+    """The names of the ranges that a real profiler saw, in the order that they began."""
+    with torch.profiler.profile(acc_events=True) as profiler:
+        action()
+    events = sorted(profiler.events(), key=lambda event: event.time_range.start)
+    return [event.name for event in events if event.is_user_annotation and not event.name.startswith("gloo:")]
+
+
+def _each_stage(function, *args):
+    return [function(stage, *args) for stage in STAGES]
+
+
+def at_every_stage(function, *args, world_size=2):
+    """Run `function(stage, *args)` for each stage in turn, on one set of ranks."""
+    return run_ranks(world_size, _each_stage, function, *args)

@@ -13,8 +13,11 @@ from shardwise.errors import (
 )
 
 if TYPE_CHECKING:
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+
     from shardwise import zero
     from shardwise.comm.startup import init_distributed
+    from shardwise.composable.api import clip_grad_norm_, fully_shard
     from shardwise.engine.engine import Engine
     from shardwise.engine.initialize import initialize
     from shardwise.state.access import (
@@ -25,19 +28,24 @@ if TYPE_CHECKING:
         safe_set_full_grad,
         safe_set_full_optimizer_state,
     )
-    from shardwise.state.dicts import full_state_dict
+    from shardwise.state.dicts import full_state_dict, load_full_state_dict
 
 __all__ = [
+    "CPUOffloadPolicy",
     "ConfigError",
     "Engine",
+    "MixedPrecisionPolicy",
     "NonFiniteGradientsError",
     "RankLostError",
     "RankMismatchError",
     "ShardwiseError",
     "UsageError",
+    "clip_grad_norm_",
     "full_state_dict",
+    "fully_shard",
     "init_distributed",
     "initialize",
+    "load_full_state_dict",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -50,7 +58,8 @@ __all__ = [
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
     "Engine": "engine.engine",
-    "full_state_dict": "state.dicts",
+    **dict.fromkeys(["full_state_dict", "load_full_state_dict"], "state.dicts"),
+    **dict.fromkeys(["CPUOffloadPolicy", "MixedPrecisionPolicy", "clip_grad_norm_", "fully_shard"], "composable.api"),
     "init_distributed": "comm.startup",
     "initialize": "engine.initialize",
     **{name: "state.access" for name in __all__ if name.startswith("safe_")},

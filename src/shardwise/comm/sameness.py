@@ -3,17 +3,26 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import Any
 
-from shardwise.comm.agreement import Agreement, describe_by_rank
+import torch.distributed as dist
+
+from shardwise.comm.agreement import describe_by_rank
 from shardwise.errors import RankMismatchError
 
 
-def require_same(agreement: Agreement, what: str, facts: Mapping[str, str]) -> None:
+def _share(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def require_same(what: str, facts: Mapping[str, str]) -> None:
     """Raise on every rank, naming the first fact that differs. Their order counts."""
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    if len(set(agreement.share_json(digest))) == 1:
+    if len(set(_share(digest))) == 1:
         return
-    everyone = agreement.share_json(facts)
+    everyone = _share(facts)
     for name in dict.fromkeys(name for theirs in everyone for name in theirs):
         values = [theirs.get(name, "absent") for theirs in everyone]
         if len(set(values)) > 1:

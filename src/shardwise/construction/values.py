@@ -2,14 +2,12 @@
 
 import logging
 import os
-from typing import Any
+from collections.abc import Set
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise.comm.agreement import Agreement
-from shardwise.comm.groups import Groups
 from shardwise.construction import meta
 from shardwise.construction.init import Nursery
 from shardwise.construction.weight_files import WeightFiles
@@ -23,24 +21,32 @@ class InitialValues:
     """Hands out one full parameter at a time, the same on all ranks: from files, from shards, or from rank 0."""
 
     def __init__(
-        self, model: nn.Module, groups: Groups, agreement: Agreement, weights: str | os.PathLike[str] | None
+        self,
+        model: nn.Module,
+        device: torch.device,
+        weights: str | os.PathLike[str] | None = None,
+        *,
+        ignored: Set[torch.Tensor] = frozenset(),
     ) -> None:
         self._model = model
-        self._device = groups.device
-        links = {link for tensor in model.parameters() if (link := link_of(tensor))}
+        self._device = device
+        links = {link for tensor in model.parameters() if (link := link_of(tensor)) and link.tensor is tensor}
         for owner in {link.owner for link in links}:
             if not isinstance(owner, Nursery) and not links >= owner.slots.keys():
                 raise ConfigError("this model shares parameters with another that is sharded; put both in one module")
             owner.adopt_edits()
         self._files = None if weights is None else WeightFiles(weights, model)
-        if self._files and self._files.missing and agreement.rank == 0:
+        if self._files and self._files.missing and dist.get_rank() == 0:
             logger.warning("not in %s, and so newly initialised: %s", weights, ", ".join(self._files.missing))
         tensors = (*model.named_parameters(), *model.named_buffers())
-        if blank := {name: tensor for name, tensor in tensors if tensor.is_meta and not self._is_stored(tensor)}:
+        if blank := {
+            name: tensor
+            for name, tensor in tensors
+            if tensor.is_meta and not (self._is_stored(tensor) or tensor in ignored)
+        }:
             meta.initialise(model, blank, self._device)
 
-    def of(self, parameter: Any) -> torch.Tensor:
-        tensor = parameter.tensor
+    def of(self, tensor: nn.Parameter) -> torch.Tensor:
         tensor.grad = None
         previous = link_of(tensor)
         sharded: torch.Tensor | None = previous.owner.hand_over(previous) if previous else None

@@ -17,9 +17,7 @@ class EpochLoader(DataLoader[Any]):
         self, dataset: Dataset[Any], batch_size: int, collate_fn: Callable[..., Any] | None, *, drop_last: bool
     ) -> None:
         if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__getitem__"):
-            raise ConfigError(
-                f"training_data must be indexable; for a {type(dataset).__name__}, use your own loader"
-            )
+            raise ConfigError(f"training_data must be indexable; for a {type(dataset).__name__}, use your own loader")
         sampler = DistributedSampler[Any](dataset, drop_last=drop_last)
         super().__init__(dataset, batch_size, sampler=sampler, collate_fn=collate_fn, drop_last=drop_last)
 

@@ -86,11 +86,11 @@ def initialize(
 
     groups = Groups(device, timedelta(seconds=settings.shardwise.timeout_seconds))
     agreement = groups.agreement(enabled=settings.shardwise.rank_agreement)
-    require_same(agreement, "config", dict(_config_facts(settings.model_dump(), "")))
-    require_same(agreement, "model", {**model_facts(model, parameters), "optimizer": type(inner).__name__})
+    require_same("config", dict(_config_facts(settings.model_dump(), "")))
+    require_same("model", {**model_facts(model, parameters), "optimizer": type(inner).__name__})
 
     # Nothing above has changed the model, so after an error there it is as the caller made it.
-    values = InitialValues(model, groups, agreement, weights)
+    values = InitialValues(model, device, weights)
     sharded = shard_model(model, root, storage, placement, settings, groups, agreement, values)
     compute.install(model, sharded.platform)
     outer = None

@@ -44,7 +44,9 @@ def shard_model(
     values: InitialValues,
 ) -> ShardedModel:
     zero, device = config.zero_optimization, groups.device
-    units = [Unit(plan, storage, values.of, device) for plan in plan_units(root, placement, zero)]
+    units = [
+        Unit(plan, storage, lambda link: values.of(link.tensor), device) for plan in plan_units(root, placement, zero)
+    ]
     values.place_buffers(dtype_named(config.data_types.buffer_dtype))
     platform = TorchPlatform(model)
     budgets = Budgets(

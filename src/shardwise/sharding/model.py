@@ -132,7 +132,9 @@ class ShardedModel:
 
     def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None) -> None:
         """Bring masters up to date with whatever the user has written to the weights."""
-        self._settle()
+        self.scheduler.release_idle()
+        for unit in self.units if self.scheduler.has_pins else ():
+            unit.finish_gather()
         for buffer in self.buffers if buffers is None else buffers:
             if buffer.full is not None:
                 for parameter in buffer.parameters:
@@ -141,7 +143,8 @@ class ShardedModel:
 
     def write(self, slot: Slot, value: torch.Tensor) -> None:
         """Set a parameter and its masters. Every rank passes the same value."""
-        self._settle()
+        self.scheduler.release_idle()
+        self.units[slot.unit].finish_gather()
         slot.parameter.reclaim()
         slot.buffer.weights.write(slot.index, value)
         if slot.buffer.placement.transient and slot.buffer.full is not None:
@@ -165,11 +168,6 @@ class ShardedModel:
         self._closed = True
         self.platform.unhook()
         self.groups.close()
-
-    def _settle(self) -> None:
-        self.scheduler.release_idle()
-        for unit in self.units:
-            unit.finish_gather()
 
     def _take_gradient(self, slot: Slot, gradient: torch.Tensor) -> None:
         if not slot.parameter.trainable:

@@ -190,8 +190,6 @@ class Scheduler:
 
     def unpin(self, units: Sequence[int]) -> None:
         self._pins -= Counter(units)
-        for unit in units:
-            self._stop_keeping(unit)
         self._release(units)
 
     def release_idle(self) -> None:

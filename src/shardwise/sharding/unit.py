@@ -61,7 +61,7 @@ class Unit:
         self,
         plan: UnitPlan,
         storage_of: Mapping[Any, Storage],
-        value_of: Callable[[Parameter], torch.Tensor],
+        value_of: Callable[[Any], torch.Tensor],
         device: torch.device,
     ) -> None:
         """Takes the parameters over one at a time, so that at most one exists twice."""

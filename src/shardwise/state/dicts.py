@@ -1,11 +1,13 @@
 """State dicts with whole tensors."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardwise.errors import UsageError
 from shardwise.platforms.pytorch.parameter import link_of
 
 
@@ -34,6 +36,24 @@ def full_state_dict(
             copies[id(value)] = tensor.cpu() if keep else None
         whole[key] = copies.get(id(value), value)
     return whole if keep else {}
+
+
+def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> None:
+    """The reverse of `full_state_dict`. Masters get the values unrounded. Every rank passes the same `state`."""
+    current = model.state_dict(keep_vars=True)
+    links = {key: link for key, value in current.items() if torch.is_tensor(value) and (link := link_of(value))}
+    given = {id(current[key]) for key in current.keys() & state.keys()}  # one name of a tied weight is enough
+    missing = [key for key, value in current.items() if id(value) not in given]
+    unexpected = [key for key in state if key not in current]
+    if strict and (missing or unexpected):
+        raise UsageError(f"the state dict does not fit the model: missing {missing}, unexpected {unexpected}")
+    for key in filter(state.__contains__, current):
+        shape = links[key].shape if key in links else getattr(current[key], "shape", None)
+        if shape is not None and state[key].shape != shape:
+            raise UsageError(f"{key} has shape {list(shape)}, but {list(state[key].shape)} in the state dict")
+    for key in filter(state.__contains__, links):
+        links[key].owner.write(links[key].owner.slots[links[key]], state[key].detach())
+    model.load_state_dict({key: value for key, value in state.items() if key not in links}, strict=False)
 
 
 def _whole(link: Any, masters: bool) -> torch.Tensor:

@@ -27,10 +27,12 @@ class GatheredParameters:
         enabled: bool = True,
     ) -> None:
         tensors = [params] if params is None or isinstance(params, torch.Tensor) else list(params)
-        links = [link_of(tensor) for tensor in tensors if enabled and tensor is not None]
+        pairs = [(link_of(tensor), tensor) for tensor in tensors if enabled and tensor is not None]
+        if any(link and link.tensor is not tensor for link, tensor in pairs):
+            raise UsageError("under fully_shard, call unshard on the module, or use full_state_dict")
         self._modifier_rank = modifier_rank
         self._links: dict[Any, list[TorchParameter]] = {}
-        for link in filter(None, dict.fromkeys(links)):
+        for link in filter(None, dict.fromkeys(link for link, _ in pairs)):
             self._links.setdefault(link.owner, []).append(link)
         if self._links and modifier_rank is not None and not 0 <= modifier_rank < dist.get_world_size():
             raise UsageError(f"modifier_rank is {modifier_rank}, but the job has {dist.get_world_size()} rank(s)")
