@@ -2,6 +2,7 @@
 
 import copy
 import io
+import logging.handlers
 import random
 import types
 
@@ -168,6 +169,8 @@ def test_tied_weights_are_one_parameter():
 
 
 def _changing_order():
+    log = logging.handlers.BufferingHandler(100)
+    logging.getLogger().addHandler(log)
     model = seeded(Mlp, depth=6)
     twin, engine = Twin(model), engine_for(model, config_for(3, zero={"stage3_prefetch_bucket_size": 500}))
     loss_of = routed(lambda _, batch: [number for number in range(6) if number != batch % 6])
@@ -179,11 +182,12 @@ def _changing_order():
                 torch.testing.assert_close(engine(inputs(0, 0)), twin.model(inputs(0, 0)))
         assert gathered_units(engine) == []
     twin.assert_matches(engine)
+    return log.buffer
 
 
-def test_a_changing_order_is_quiet_and_leaves_nothing_gathered(capfd):
+def test_a_changing_order_is_quiet_and_leaves_nothing_gathered():
     """Scenario 6."""
-    run_ranks(2, _changing_order)
+    assert run_ranks(2, _changing_order) == [[], []]
 
 
 class Recomputed(Mlp):

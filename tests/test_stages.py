@@ -93,7 +93,9 @@ def _stored_elements(stage):
     )
 
 
-@pytest.mark.parametrize(("stage", "shares"), enumerate([(1, 1, 1), (1, 1, 0.5), (1, 0.5, 0.5), (0.5, 0.5, 0.5)]))
+@pytest.mark.parametrize(
+    ("stage", "shares"), [(0, (1, 1, 1)), (1, (1, 1, 0.5)), (2, (1, 0.5, 0.5)), (3, (0.5, 0.5, 0.5))]
+)
 def test_each_stage_shards_what_it_promises(stage, shares):
     assert run_ranks(2, _stored_elements, stage) == [shares] * 2
 

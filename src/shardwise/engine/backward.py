@@ -49,7 +49,7 @@ class BackwardDriver:
                 if share:  # a mean over no tokens is NaN, and must count for nothing
                     wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
                     (wide * (share * self.optimizer.cur_scale)).backward(retain_graph=retain_graph)
-                    self.optimizer.window.add_loss(loss)
+                    self.optimizer.window.add_loss(loss, share)
         finally:
             self._running = False
         self._count(share, weighted=weight is not None)

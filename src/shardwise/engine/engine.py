@@ -137,7 +137,7 @@ class Engine(nn.Module):
             else:
                 self._finish_window(short=call.name == FLUSH, joined=True)
         if self._driver:
-            self._finish_window(short=True)
+            self._finish_window(short=True, joined=True)
 
     def is_gradient_accumulation_boundary(self) -> bool:
         return self._training().at_boundary
@@ -236,4 +236,6 @@ class Engine(nn.Module):
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**(lr_kwargs or {}))
-        self._reports.after_step(self.global_steps, self.skipped_steps, driver.optimizer)
+        self._reports.after_step(
+            self.global_steps, self.skipped_steps, driver.optimizer, self.global_samples, totals.loss
+        )

@@ -22,6 +22,7 @@ _SLOW_IN_HALF = {
     *(op.default for op in (_aten.convolution, _aten.convolution_backward)),
     # Under inference_mode these arrive whole, before they are broken down into the operations above.
     *(op.default for op in (_aten.linear, _aten.matmul, _aten.conv1d, _aten.conv2d, _aten.conv3d)),
+    _aten.scaled_dot_product_attention.default,
 }
 
 

@@ -1,0 +1,133 @@
+"""Calls that cannot be reconciled, lost ranks and exceptions: an error that names the cause, never a hang."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+from twin import (
+    Mlp,
+    Twin,
+    at_every_stage,
+    config_for,
+    engine_for,
+    gathered_units,
+    inputs,
+    plain_loss,
+    seeded,
+    train_step,
+)
+
+import shardwise
+
+
+def _different_calls(stage):
+    engine = engine_for(seeded(Mlp), config_for(stage))
+    with pytest.raises(shardwise.RankMismatchError, match="rank 0: in full_state_dict; ranks 1, 2: in step"):
+        shardwise.full_state_dict(engine.module) if dist.get_rank() == 0 else train_step(engine, plain_loss, 0)
+
+
+def test_a_call_made_by_one_rank_alone_raises_on_all():
+    at_every_stage(_different_calls, world_size=3)
+
+
+def _different_starts():
+    rank = dist.get_rank()
+    for model, config, message in (
+        (Mlp(), config_for(1 + rank), r"config, at zero_optimization\.stage \(rank 0: is 1; rank 1: is 2\)"),
+        (
+            Mlp(depth=2 + rank),
+            config_for(2),
+            r"model, at blocks\.2\.0\.weight \(rank 0: is absent; rank 1: is \[13, 13\]",
+        ),
+    ):
+        with pytest.raises(shardwise.RankMismatchError, match=message):
+            engine_for(model, config)
+    engine = engine_for(Mlp(), config_for(2))
+    engine.optimizer.param_groups[0]["lr"] = 1 + rank
+    with pytest.raises(
+        shardwise.RankMismatchError, match=r"learning rates \(rank 0: has \[1\.0\]; rank 1: has \[2\.0\]"
+    ):
+        train_step(engine, plain_loss, 0)
+
+
+def test_different_configs_models_or_rates_are_named():
+    run_ranks(2, _different_starts)
+
+
+def _loses_last_rank(stage, fate, timeout):
+    model = seeded(Mlp)
+    engine = engine_for(model, config_for(stage, shardwise={"timeout_seconds": timeout}))
+    if dist.get_rank() == dist.get_world_size() - 1:
+        model.blocks[1].register_forward_hook(
+            lambda *_: os.kill(os.getpid(), signal.SIGKILL) if fate == "dies" else time.sleep(600)
+        )
+    with pytest.raises(shardwise.RankLostError) as caught:
+        train_step(engine, plain_loss, 0)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_killed_rank_is_noticed_without_waiting_for_the_timeout(stage):
+    message, _ = run_ranks(2, _loses_last_rank, stage, "dies", 1800, may_die=[1], timeout=30)
+    assert "lost its connection to rank 1" in message
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_stalled_rank_is_named_at_the_timeout(stage):
+    messages = run_ranks(3, _loses_last_rank, stage, "stalls", 3, may_die=[2])[:2]
+    assert all("rank 2 did not answer" in message and "within 3 s" in message for message in messages)
+
+
+def _explode(*_):
+    raise ZeroDivisionError
+
+
+def _recovery(stage):
+    model, rank = seeded(Mlp), dist.get_rank()
+    twin, engine = Twin(model), engine_for(model, config_for(stage, 2))
+
+    def fail_in_forward():
+        with model.blocks[1 + rank][0].register_forward_hook(_explode):
+            engine(inputs(0, 0))
+
+    def fail_in_backward(backward):
+        train_step(engine, plain_loss, 50)
+        with model.blocks[rank].register_forward_hook(lambda _, __, output: output.register_hook(_explode) and None):
+            loss = plain_loss(engine, rank, 51)
+        backward(loss)
+
+    failures = [
+        fail_in_forward,
+        lambda: fail_in_backward(engine.backward),
+        lambda: fail_in_backward(torch.Tensor.backward),
+    ]
+    for step, fail in enumerate(failures):
+        with pytest.raises(ZeroDivisionError):
+            fail()
+        for batch in (2 * step, 2 * step + 1):
+            train_step(engine, plain_loss, batch)
+        twin.step(plain_loss, [2 * step, 2 * step + 1])
+        assert gathered_units(engine) == []
+        twin.assert_matches(engine)
+
+
+def test_the_engine_is_usable_after_an_exception_on_all_ranks():
+    at_every_stage(_recovery)
+
+
+def _backward_fails_on_one_rank(stage):
+    model = seeded(Mlp)
+    engine = engine_for(model, config_for(stage))
+    if dist.get_rank() == 1:
+        with model.first.bias.register_hook(_explode), pytest.raises(ZeroDivisionError):
+            engine.backward(plain_loss(engine, 1, 0))
+    with pytest.raises(shardwise.RankMismatchError, match="dropped on some ranks only"):
+        train_step(engine, plain_loss, 0)
+
+
+def test_half_a_backward_never_reaches_the_weights():
+    at_every_stage(_backward_fails_on_one_rank)
