@@ -15,7 +15,7 @@ from shardwise.errors import (
 if TYPE_CHECKING:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
-    from shardwise import zero
+    from shardwise import checkpointing, zero
     from shardwise.comm.startup import init_distributed
     from shardwise.composable.api import clip_grad_norm_, fully_shard
     from shardwise.engine.engine import Engine
@@ -40,6 +40,7 @@ __all__ = [
     "RankMismatchError",
     "ShardwiseError",
     "UsageError",
+    "checkpointing",
     "clip_grad_norm_",
     "full_state_dict",
     "fully_shard",
@@ -68,8 +69,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "zero":
-            return importlib.import_module("shardwise.zero")
+        if name in ("checkpointing", "zero"):
+            return importlib.import_module(f"shardwise.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(f"shardwise.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")

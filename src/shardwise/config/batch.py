@@ -30,3 +30,14 @@ def solve_batch_sizes(config: Config, world_size: int) -> BatchSizes:
             f"x gradient_accumulation_steps {accumulation} x {world_size} rank(s) is {product}"
         )
     return BatchSizes(product, micro, accumulation)
+
+
+def smallest_world_size(config: Config) -> int:
+    """If the config fits any number of ranks, it fits this one."""
+    total, micro = config.train_batch_size, config.train_micro_batch_size_per_gpu
+    if total and micro and config.gradient_accumulation_steps:
+        return max(1, total // (micro * config.gradient_accumulation_steps))
+    zero = config.zero_optimization
+    if zero.stage > 0 and zero.mics_shard_size > 0:
+        return zero.mics_shard_size
+    return max(1, zero.zero_hpz_partition_size) if zero.stage == 3 else 1

@@ -1,237 +1,226 @@
-"""The typed schema of every key that has an effect."""
+"""The typed schema of every key that has an effect. The reference page and the JSON Schema are made from it."""
 
-import math
-from typing import Annotated, Any, ClassVar, Literal
+import typing
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from shardwise.config.values import (
+    ANY_CASE,
+    AS_NUMBER,
+    Amount,
+    AmountOrInfinity,
+    Count,
+    DtypeName,
+    ElementCount,
+    Flag,
+    HalfName,
+    PathName,
+    PositiveAmount,
+    PositiveCount,
+    Whole,
 )
 
-_DTYPE_SPELLINGS = {
-    **dict.fromkeys(["fp32", "float32", "float"], "float32"),
-    **dict.fromkeys(["fp16", "float16", "half"], "float16"),
-    **dict.fromkeys(["bf16", "bfp16", "bfloat16"], "bfloat16"),
-}
 
-
-def _dtype_name(value: object) -> object:
-    return _DTYPE_SPELLINGS.get(str(value).lower().removeprefix("torch."), value)
-
-
-def _lower_case(value: object) -> str:
-    return str(value).lower()
-
-
-def _rounded(value: float) -> int:
-    if not math.isfinite(value):
-        raise ValueError("must be a finite number")
-    return round(value)
-
-
-def _known_as(*names: str, default: Any) -> Any:
-    return Field(default, validation_alias=AliasChoices(*names))
-
-
-DtypeName = Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dtype_name)]
-# "auto" formulas give fractions, such as 0.9 x hidden size squared.
-ElementCount = Annotated[NonNegativeFloat, AfterValidator(_rounded)]
+def _key(default: Any, meaning: str) -> Any:
+    return Field(default, description=meaning)
 
 
 class Block(BaseModel):
-    """One JSON object of the config. Unknown keys are kept, so that they can be reported."""
+    """One JSON object of the config. Other keys than its fields are sorted out before it is built."""
 
-    model_config = ConfigDict(extra="allow", frozen=True)
-    hints: ClassVar[frozenset[str]] = frozenset()
-    """Keys that tune DeepSpeed's implementation and mean nothing here."""
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Fp16(Block):
-    enabled: bool = False
-    auto_cast: bool = False
-    loss_scale: NonNegativeFloat = 0
-    initial_scale_power: int = Field(default=16, ge=-126, le=127)
-    loss_scale_window: PositiveInt = 1000
-    hysteresis: int = Field(default=2, ge=0)
-    consecutive_hysteresis: bool = False
-    min_loss_scale: NonNegativeFloat = 1
-    fp16_master_weights_and_grads: bool = False
+    enabled: Flag = _key(False, "Compute in float16, with float32 masters and a loss scale.")
+    auto_cast: Flag = _key(False, "Cast the floating-point inputs of `forward` to the model's dtype.")
+    loss_scale: Amount = _key(0, "A fixed loss scale. 0 makes it dynamic.")
+    initial_scale_power: Annotated[int, Field(ge=-126, le=127), AS_NUMBER] = _key(16, "The first scale is 2 to this.")
+    loss_scale_window: PositiveCount = _key(1000, "Steps without overflow before the scale doubles.")
+    hysteresis: Count = _key(2, "Overflows before the scale halves.")
+    consecutive_hysteresis: Flag = _key(False, "Count only overflows in a row.")
+    min_loss_scale: Amount = _key(1, "The lowest scale. An overflow there is an error.")
+    fp16_master_weights_and_grads: Flag = _key(False, "Keep no float32 masters. Needs Adam or AdamW.")
 
 
 class Bf16(Block):
-    # Gradients are always folded into their accumulator at once, so both values of immediate_grad_update agree.
-    hints = frozenset({"immediate_grad_update"})
-
-    enabled: bool = False
-    auto_cast: bool = False
-    check_grad_overflow: bool = True
-    bf16_master_weights_and_grads: bool = False
-    bf16_optimizer_states: bool = False
-
-    @model_validator(mode="after")
-    def _states_follow_masters(self) -> "Bf16":
-        if self.bf16_optimizer_states and not self.bf16_master_weights_and_grads:
-            raise ValueError("bf16_optimizer_states needs bf16_master_weights_and_grads")
-        return self
+    enabled: Flag = _key(False, "Compute in bfloat16, with float32 masters.")
+    auto_cast: Flag = _key(False, "Cast the floating-point inputs of `forward` to the model's dtype.")
+    check_grad_overflow: Flag = _key(True, "Skip a step whose gradients are not finite.")
+    bf16_master_weights_and_grads: Flag = _key(False, "Keep no float32 masters. Needs Adam or AdamW.")
+    bf16_optimizer_states: Flag = _key(False, "Keep Adam's moments in bfloat16. Needs the key above.")
 
 
 class TorchAutocast(Block):
-    hints = frozenset({"lower_precision_safe_modules"})
+    enabled: Flag = _key(False, "Run `forward` under `torch.autocast`.")
+    dtype: HalfName | None = _key(None, "By default torch's choice for the device. float16 uses `fp16`'s loss scale.")
 
-    enabled: bool = False
-    dtype: Annotated[Literal["float16", "bfloat16"], BeforeValidator(_dtype_name)] | None = None
+
+class Amp(Block):
+    enabled: Flag = _key(False, "Apex's mixed precision, run as `torch_autocast` in float16 with a loss scale.")
+    opt_level: Annotated[Literal["o0", "o1", "o2", "o3"], ANY_CASE] = _key("o1", "O0 is off. The others run alike.")
+    loss_scale: Annotated[Literal["dynamic"], ANY_CASE] | PositiveAmount = _key("dynamic", "The loss scale.")
 
 
 class DataTypes(Block):
-    grad_accum_dtype: DtypeName | None = None
-    buffer_dtype: DtypeName | None = None
-    keep_in_fp32_modules: Literal["auto"] | list[str] = "auto"
+    grad_accum_dtype: DtypeName | None = _key(None, "The dtype that gradients add up in. By default the model's.")
+    buffer_dtype: DtypeName | None = _key(None, "Cast floating-point buffers to this.")
+    keep_in_fp32_modules: Literal["auto"] | list[str] = _key(
+        "auto", 'Patterns of parameter names that stay float32. "auto" takes those that a transformers model names.'
+    )
 
 
 class Offload(Block):
     """Where one kind of state rests."""
 
-    hints = frozenset({"max_in_cpu"})
-
-    device: Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(_lower_case)] = "none"
-    nvme_path: str | None = None
-    pin_memory: bool = False
-    buffer_count: PositiveInt = 4
-    buffer_size: Annotated[int, BeforeValidator(lambda size: _rounded(float(size))), Field(gt=0)] | None = None
+    device: Annotated[Literal["none", "cpu", "nvme"], ANY_CASE] = _key("none", "Host memory or disk.")
+    nvme_path: PathName | None = _key(None, 'A local folder, for "nvme".')
+    pin_memory: Flag = _key(False, "Use page-locked host memory.")
+    buffer_count: PositiveCount = _key(4, "Buffers that state passes through.")
+    buffer_size: Annotated[ElementCount, Field(gt=0)] | None = _key(None, "Elements in each buffer.")
 
 
 class OffloadOptimizer(Offload):
-    hints = frozenset({"fast_init", "pipeline", "pipeline_read", "pipeline_write"})
-
-    ratio: float = Field(default=1.0, ge=0, le=1)
+    ratio: Annotated[float, Field(ge=0, le=1), AS_NUMBER] = _key(1.0, "The share of the state to offload.")
 
 
 class Zero(Block):
-    hints = frozenset(
-        {
-            "allgather_bucket_size",
-            "allgather_partitions",
-            "contiguous_gradients",
-            "elastic_checkpoint",
-            "ignore_unused_parameters",
-            "load_from_fp32_weights",
-            "mics_hierarchical_params_gather",
-            "overlap_comm",
-            "reduce_scatter",
-            "round_robin_gradients",
-            "sub_group_size",
-        }
+    stage: Annotated[int, Field(ge=0, le=3), AS_NUMBER] = _key(
+        0, "1 shards masters and optimizer state, 2 gradients too, and 3 weights too."
     )
-
-    stage: int = Field(default=0, ge=0, le=3)
-    reduce_bucket_size: ElementCount = 5e8
-    mics_shard_size: int = -1
-    zero_hpz_partition_size: PositiveInt = 1
-    stage3_prefetch_bucket_size: ElementCount = 1
-    stage3_param_persistence_threshold: ElementCount = 1e5
-    stage3_max_live_parameters: ElementCount = 1e9
-    stage3_max_reuse_distance: ElementCount = 0
-    stage3_gather_16bit_weights_on_model_save: bool = _known_as(
-        "stage3_gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save", default=False
+    reduce_bucket_size: ElementCount = _key(
+        500_000_000, "Elements that share one reduction, capped at 4,194,304. A unit is never split."
     )
-    offload_optimizer: OffloadOptimizer = OffloadOptimizer()
-    offload_param: Offload = Offload()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _old_spellings(cls, value: object) -> object:
-        if not isinstance(value, dict):
-            return {"stage": int(value)} if isinstance(value, bool) else value
-        block = {key: item for key, item in value.items() if item is not None}
-        pinned = block.pop("cpu_offload_use_pin_memory", False)
-        for old in ("cpu_offload", "cpu_offload_param", "cpu_offload_params"):
-            if block.pop(old, False):
-                new = "offload_optimizer" if old == "cpu_offload" else "offload_param"
-                block.setdefault(new, {"device": "cpu", "pin_memory": pinned})
-        return block
+    mics_shard_size: Whole = _key(-1, "Shard within groups of this many ranks, and replicate across the groups.")
+    zero_hpz_partition_size: Count = _key(1, "At stage 3, shard weights within groups of this many ranks.")
+    stage3_prefetch_bucket_size: ElementCount = _key(
+        1, "Elements to gather ahead. Any positive value allows at least one unit, so the default is one unit ahead."
+    )
+    stage3_param_persistence_threshold: ElementCount = _key(100_000, "Parameters up to this size stay whole.")
+    stage3_max_live_parameters: ElementCount = _key(10**9, "The most elements to prefetch or keep for backward.")
+    stage3_max_reuse_distance: ElementCount = _key(
+        0, "Keep a unit that backward needs within this many elements. 0 saves memory; DeepSpeed's default is 1e9."
+    )
+    stage3_gather_16bit_weights_on_model_save: Flag = _key(False, "Tells frameworks to save whole weights at stage 3.")
+    offload_optimizer: OffloadOptimizer = _key(OffloadOptimizer(), "Where masters and optimizer state rest.")
+    offload_param: Offload = _key(Offload(), "Where weight shards rest at stage 3.")
 
 
 class NamedWithParams(Block):
     """An optimizer or a scheduler."""
 
-    hints = frozenset({"legacy_fusion"})
+    type: str = Field(description="Its name, in any letter case.")
+    params: dict[str, Any] = Field(default_factory=dict, description="Its arguments.")
 
-    type: str
-    params: dict[str, Any] = Field(default_factory=dict)
+
+class ActivationCheckpointing(Block):
+    cpu_checkpointing: Flag = _key(False, "Keep the inputs of checkpointed functions in host memory.")
+
+
+class Compile(Block):
+    enabled: Flag | None = _key(None, "Compile the units. By default, on if `backend` is given or `disable` is false.")
+    disable: Flag | None = _key(None, "The opposite of `enabled`.")
+    deepcompile: Flag | None = _key(None, "The same as `enabled`.")
+    backend: str | None = _key(None, "For `torch.compile`.")
+    mode: str | None = _key(None, "For `torch.compile`.")
+    dynamic: Flag | None = _key(None, "For `torch.compile`.")
+    fullgraph: Flag | None = _key(None, "For `torch.compile`.")
+    kwargs: dict[str, Any] = _key({}, "Further arguments for `torch.compile`.")
+
+    @property
+    def options(self) -> dict[str, Any] | None:
+        """The arguments for `torch.compile`, or None if it is off."""
+        switches = [on for on in (self.enabled, self.deepcompile) if on is not None]
+        if self.disable or not (any(switches) if switches else self.disable is False or self.backend):
+            return None
+        return self.model_dump(include={"backend", "mode", "dynamic", "fullgraph"}, exclude_none=True) | self.kwargs
+
+
+class FileMonitor(Block):
+    enabled: Flag = _key(False, "Log every step, on rank 0.")
+    output_path: PathName = _key("", "Logs go to `output_path/job_name`.")
+    job_name: PathName = _key("DeepSpeedJobName", "The name of the run's folder.")
+
+
+class Wandb(Block):
+    enabled: Flag = _key(False, "Log every step, on rank 0, to the script's run or else to a new one.")
+    project: str = _key("deepspeed", "For `wandb.init`.")
+    group: str | None = _key(None, "For `wandb.init`.")
+    team: str | None = _key(None, "The `entity` of `wandb.init`.")
 
 
 class Checkpoint(Block):
-    use_node_local_storage: bool = False
+    use_node_local_storage: Flag = _key(False, "The nodes share no file system.")
 
 
 class Trace(Block):
-    path: str
-    first_step: PositiveInt = 3
-    steps: PositiveInt = 2
+    path: PathName = Field(description="The folder for one Chrome trace a rank.")
+    first_step: PositiveCount = _key(3, "The first step to record, counted from 1.")
+    steps: PositiveCount = _key(2, "How many steps to record.")
 
 
 class Shardwise(Block):
-    """Our own options. DeepSpeed ignores the block, so the file still works there."""
-
-    inputs_to_half: list[int | str] = Field(default_factory=list)
-    cpu_fp32_matmul: Literal["auto"] | bool = "auto"
-    fused_step: bool = True
-    max_consecutive_skips: PositiveInt = 25
-    rank_agreement: bool = True
-    timeout_seconds: PositiveFloat = 1800
-    trace: Trace | None = None
-    background_save: bool = False
-    keep_last_checkpoints: PositiveInt | None = None
+    strict: Flag = _key(False, "Treat warnings about the config as errors.")
+    recompute_activations: Flag = _key(False, "Checkpoint the activations of each of the model's blocks.")
+    inputs_to_half: list[int | str] = _key([], "Positions and keywords of `forward` to cast to the model's dtype.")
+    cpu_fp32_matmul: Literal["auto"] | Flag = _key(
+        "auto", 'On a CPU, multiply half-precision matrices in float32. "auto" does so where that is faster.'
+    )
+    fused_step: Flag = _key(True, "Use the fused update where one fits. If false, call the optimizer's own `step`.")
+    max_consecutive_skips: PositiveCount = _key(
+        25, "Without a dynamic loss scale, stop after this many steps in a row with non-finite gradients."
+    )
+    rank_agreement: Flag = _key(True, "Ranks agree before they communicate. Switch off only if they never diverge.")
+    timeout_seconds: Annotated[float, Field(gt=0, le=1e9), AS_NUMBER] = _key(1800, "How long to wait for a rank.")
+    trace: Trace | None = _key(None, "Record some steps with torch's profiler.")
+    background_save: Flag = _key(False, "Write checkpoints while training goes on.")
+    keep_last_checkpoints: PositiveCount | None = _key(None, "After a save, delete all but this many checkpoints.")
 
 
 class Config(Block):
-    hints = frozenset(
-        {
-            "disable_allgather",
-            "gradient_predivide_factor",
-            "prescale_gradients",
-            "sparse_gradients",
-            "zero_allow_untested_optimizer",
-            "zero_force_ds_cpu_optimizer",
-        }
+    train_batch_size: PositiveCount | None = _key(None, "Micro batch x accumulation steps x ranks.")
+    train_micro_batch_size_per_gpu: PositiveCount | None = _key(None, "Samples in one forward on one rank.")
+    gradient_accumulation_steps: PositiveCount | None = _key(None, "Micro-batches in an update. 1 unless implied.")
+    managed_gradient_accumulation: Flag = _key(True, "If false, every `step` updates.")
+    gradient_allreduce_op: Annotated[Literal["mean", "sum"], ANY_CASE] = _key("mean", "How ranks' gradients combine.")
+    gradient_clipping: AmountOrInfinity = _key(1.0, "The limit of the gradients' global L2 norm. 0 is no limit.")
+    dataloader_drop_last: Flag = _key(False, "Drop the last, short batch of `training_data`.")
+    communication_data_type: DtypeName | None = _key(None, "The dtype that gradients travel in. By default their own.")
+    steps_per_print: AmountOrInfinity | None = _key(None, "Print the rate, loss scale and skipped steps this often.")
+    wall_clock_breakdown: Flag = _key(False, "Print where each step's time goes.")
+    optimizer: NamedWithParams | None = _key(None, "Used unless `initialize` is given an optimizer.")
+    scheduler: NamedWithParams | None = _key(None, "Used unless `initialize` is given a scheduler.")
+    fp16: Fp16 = _key(Fp16(), "Mixed precision in float16.")
+    bf16: Bf16 = _key(Bf16(), "Mixed precision in bfloat16.")
+    torch_autocast: TorchAutocast = _key(TorchAutocast(), "Mixed precision with the weights left as they are.")
+    amp: Amp = _key(Amp(), "An older way to ask for autocast.")
+    data_types: DataTypes = _key(DataTypes(), "Exceptions to the model's dtype.")
+    zero_optimization: Zero = _key(Zero(), "What is sharded, and where it rests. `true` means stage 1.")
+    activation_checkpointing: ActivationCheckpointing = _key(
+        ActivationCheckpointing(), "Options for `shardwise.checkpointing.checkpoint` and `recompute_activations`."
     )
+    compile: Compile = _key(Compile(), "`torch.compile`, applied by `initialize`.")
+    tensorboard: FileMonitor = _key(FileMonitor(), "TensorBoard event files. Needs `shardwise[tensorboard]`.")
+    csv_monitor: FileMonitor = _key(FileMonitor(), "One CSV file for each quantity.")
+    wandb: Wandb = _key(Wandb(), "Weights & Biases. Needs `shardwise[wandb]`.")
+    checkpoint: Checkpoint = _key(Checkpoint(), "Saving and loading.")
+    shardwise: Shardwise = _key(Shardwise(), "Our own options. DeepSpeed ignores the block.")
 
-    train_batch_size: PositiveInt | None = None
-    train_micro_batch_size_per_gpu: PositiveInt | None = None
-    gradient_accumulation_steps: PositiveInt | None = None
-    managed_gradient_accumulation: bool = True
-    gradient_allreduce_op: Literal["mean", "sum"] = "mean"
-    gradient_clipping: NonNegativeFloat = 1.0
-    dataloader_drop_last: bool = False
-    optimizer: NamedWithParams | None = None
-    scheduler: NamedWithParams | None = None
-    fp16: Fp16 = Fp16()
-    bf16: Bf16 = _known_as("bf16", "bfloat16", default=Bf16())
-    torch_autocast: TorchAutocast = TorchAutocast()
-    data_types: DataTypes = DataTypes()
-    communication_data_type: DtypeName | None = None
-    zero_optimization: Zero = Zero()
-    steps_per_print: PositiveFloat | None = None  # Accelerate writes infinity
-    wall_clock_breakdown: bool = False
-    checkpoint: Checkpoint = Checkpoint()
-    shardwise: Shardwise = Shardwise()
 
-    @field_validator("optimizer", "scheduler", mode="before")
-    @classmethod
-    def _empty_means_absent(cls, value: object) -> object:
-        return value or None
+def block_of(field: FieldInfo) -> type[Block] | None:
+    kinds: tuple[Any, ...] = (field.annotation, *typing.get_args(field.annotation))
+    return next((kind for kind in kinds if Block in getattr(kind, "__mro__", ())), None)
 
-    @model_validator(mode="after")
-    def _one_half_precision(self) -> "Config":
-        if self.fp16.enabled and self.bf16.enabled:
-            raise ValueError("fp16.enabled and bf16.enabled are both true; choose one")
-        return self
+
+def _fields(block: type[Block], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for key, field in block.model_fields.items():
+        yield prefix + key, field
+        if inner := block_of(field):
+            yield from _fields(inner, f"{prefix}{key}.")
+
+
+FIELDS = dict(_fields(Config, ""))
+"""Every key, by dotted name."""

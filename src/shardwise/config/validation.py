@@ -1,83 +1,148 @@
-"""Check a raw config against the schema, and account for every key that the schema lacks."""
+"""From a config as it was written to typed settings, and everything that there is to say about it."""
 
-import difflib
+import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
-from shardwise.config.auto import auto_keys
-from shardwise.config.schema import Block, Config
+from shardwise.config.auto import BATCH_KEYS, MICRO, TOTAL, Caller, auto_keys, fill_auto, resolve_auto, short_name
+from shardwise.config.batch import solve_batch_sizes
+from shardwise.config.consistency import reconcile
+from shardwise.config.findings import Finding, Findings, printable, shown
+from shardwise.config.keys import honoured_keys
+from shardwise.config.named import typed_arguments, wording
+from shardwise.config.reading import read_config
+from shardwise.config.schema import FIELDS, Config, NamedWithParams
 from shardwise.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# Switched on, these change the mathematics or what must fit in memory, so a warning is not enough.
-_UNSUPPORTED = {
-    "amp": "use fp16, bf16 or torch_autocast",
-    "compression_training": "remove it",
-    "curriculum_learning": "order the data in your own loader",
-    "data_efficiency": "order the data in your own loader",
-    "eigenvalue": "remove it",
-    "pipeline": "use ZeRO stage 3",
-    "progressive_layer_drop": "skip layers in the model itself",
-    "quantize_training": "remove it",
-    "sparse_attention": "choose the attention in the model itself",
-    "tensor_parallel": "use ZeRO stage 3",
-    "zero_optimization.zenflow": "remove it",
-}
+
+@dataclass
+class Review:
+    config: Config
+    """Keys that are wrong, or that await a value, are at their defaults."""
+    findings: Findings
+    auto: list[str]
+    """The keys that were "auto"."""
+    resolved: dict[str, Any]
+    awaited: list[str]
+    strict: bool
+
+    @property
+    def errors(self) -> list[Finding]:
+        return self.findings.at("error", "warning") if self.strict else self.findings.at("error")
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Around a check made elsewhere, so that its error is reported with the rest."""
+        try:
+            yield
+        except ConfigError as error:
+            self.findings.add("error", "", str(error))
+
+    def accept(self, *, quiet: bool = False) -> Config:
+        """Return the settings, or raise one error that lists every problem."""
+        if self.errors or self.awaited:
+            problems = [str(finding) for finding in self.findings.at("error", "warning")]
+            problems += [_how_to_supply(self.awaited)] if self.awaited else []
+            listed = "\n- ".join([f"the config has {len(problems)} problems:", *problems])
+            raise ConfigError(problems[0] if len(problems) == 1 else listed)
+        if not quiet:
+            for finding in self.findings.at("warning", "notice"):
+                logger.warning("config: %s", finding)
+            if hints := self.findings.at("hint"):
+                logger.warning("config: no effect here: %s", ", ".join(hint.key for hint in hints))
+            if values := [f"{short_name(name)} {shown(value)}" for name, value in self.resolved.items()]:
+                logger.warning('config: "auto" became: %s', printable(", ".join(values)))
+        return self.config
 
 
 def validate_config(raw: Mapping[str, Any], *, quiet: bool = False) -> Config:
     """Return the typed config, or raise one error that lists every problem."""
-    awaited = list(auto_keys(raw))
-    if awaited:
-        raise ConfigError(f'these keys are "auto", and nothing supplies a value: {", ".join(awaited)}')
-    try:
-        config = Config.model_validate(raw)
-    except ValidationError as error:
-        raise ConfigError("; ".join(_describe(problem) for problem in error.errors())) from None
-    refusals = _not_built_yet(config)
-    for name, value, known in _keys_outside_schema(config, ""):
-        if name in _UNSUPPORTED:
-            if _switched_on(value):
-                refusals.append(f"{name} is not supported: {_UNSUPPORTED[name]}")
-        elif not quiet:
-            guesses = difflib.get_close_matches(name.rpartition(".")[2], known, n=1, cutoff=0.8)
-            logger.warning("config key %s has no effect%s", name, f"; did you mean {guesses[0]}?" if guesses else "")
-    if refusals:
-        raise ConfigError("; ".join(refusals))
-    return config
+    return review_config(raw).accept(quiet=quiet)
 
 
-def _not_built_yet(config: Config) -> list[str]:
-    return [
-        f'zero_optimization.{name} is not supported: set its device to "none"'
-        for name in ("offload_optimizer", "offload_param")
-        if getattr(config.zero_optimization, name).device != "none"
-    ]
+def review_config(raw: Mapping[str, Any], caller: Caller | None = None, *, strict: bool = False) -> Review:
+    caller, findings = caller or Caller(), Findings()
+    values = honoured_keys(read_config(raw, allow_repeats=True), findings)
+    auto = list(auto_keys(values))
+    resolved = resolve_auto(values, caller, findings)
+    values = fill_auto(values, resolved) | {name: resolved[name] for name in BATCH_KEYS if name in resolved}
+    for block, replaced in (("optimizer", caller.optimizer_groups is not None), ("scheduler", caller.has_scheduler)):
+        if replaced and values.pop(block, None):
+            findings.add(
+                "notice", block, f"is not used, because initialize was given a{'n' * (block[0] == 'o')} {block}"
+            )
+    left = list(auto_keys(values))
+    for name in left:
+        _remove(values, name.split("."))
+    has_batch = TOTAL in values or MICRO in values
+    awaited = [name for name in left if name not in BATCH_KEYS]
+    if not has_batch and (TOTAL in left or MICRO in left):
+        awaited.insert(0, MICRO)
+
+    config = reconcile(_typed(values, awaited, findings), findings)
+    review = Review(config, findings, auto, resolved, awaited, strict or config.shardwise.strict)
+    if caller.world_size and MICRO not in awaited and not findings.fault_in(*BATCH_KEYS):
+        with review.collecting():
+            batch = solve_batch_sizes(config, caller.world_size)
+            sizes = zip(BATCH_KEYS, (batch.total, batch.micro, batch.accumulation), strict=True)
+            resolved.update((name, size) for name, size in sizes if name in auto)
+    return review
 
 
-def _describe(problem: Mapping[str, Any]) -> str:
-    place = ".".join(str(part) for part in problem["loc"]) or "config"
-    given = "" if isinstance(problem["input"], Mapping) else f" (got {problem['input']!r})"
-    return f"{place}: {problem['msg'].removeprefix('Value error, ')}{given}"
+def _typed(values: dict[str, Any], awaited: list[str], findings: Findings) -> Config:
+    config = _validated(values, awaited, findings)
+    specs = {}
+    for block in ("optimizer", "scheduler"):
+        if spec := getattr(config, block):
+            params = dict(spec.params)
+            if block == "optimizer" and "max_grad_norm" in params:
+                _report_clipping(params.pop("max_grad_norm"), config.gradient_clipping, findings)
+            typed = typed_arguments(block, {"type": spec.type, "params": params}, awaited, findings)
+            specs[block] = NamedWithParams(**typed)
+    return config.model_copy(update=specs)
 
 
-def _keys_outside_schema(block: Block, prefix: str) -> Iterator[tuple[str, Any, list[str]]]:
-    fields = list(type(block).model_fields)
-    for key, value in (block.model_extra or {}).items():
-        if key not in block.hints and not key.startswith(("_", "comment")):
-            yield prefix + key, value, fields
-    for key in fields:
-        if isinstance(child := getattr(block, key), Block):
-            yield from _keys_outside_schema(child, f"{prefix}{key}.")
+def _validated(values: dict[str, Any], awaited: list[str], findings: Findings) -> Config:
+    """Wrong keys are reported and removed, so that the rest can still be judged."""
+    while True:
+        try:
+            return Config.model_validate(values)
+        except ValidationError as error:
+            problems: dict[str, list[Any]] = {}
+            for problem in error.errors():
+                path = [str(part) for part in problem["loc"]]
+                while ".".join(path) not in FIELDS:  # pydantic adds list positions and the members of unions
+                    path.pop()
+                problems.setdefault(".".join(path), []).append(problem)
+        for name, found in problems.items():
+            missing = found[0]["type"] == "missing"
+            if name not in awaited and not findings.fault_in(name):
+                complaint = ", or ".join(dict.fromkeys(map(wording, found))).partition(" or instance of")[0]
+                findings.add("error", name, complaint if missing else f"{complaint} (got {shown(found[0]['input'])})")
+            _remove(values, name.split(".")[: -1 if missing else None])
 
 
-def _switched_on(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        for switch in ("enabled", "device", "autotp_size"):
-            if switch in value:
-                return _switched_on(value[switch])
-    return bool(value) and str(value).lower() not in ("false", "none")
+def _report_clipping(value: Any, clipping: float, findings: Findings) -> None:
+    harmless = isinstance(value, int | float) and value in (0, clipping)
+    advice = f"has no effect; did you mean gradient_clipping, at the top level? That is {clipping:g}"
+    findings.add("warning" if harmless else "error", "optimizer.params.max_grad_norm", advice)
+
+
+def _remove(block: Any, path: Sequence[str]) -> None:
+    if isinstance(block, dict) and path:
+        block.pop(".".join(path), None)
+        _remove(block.get(path[0]), path[1:])
+
+
+def _how_to_supply(awaited: Sequence[str]) -> str:
+    example = ", ".join(f'"{short_name(name)}": ...' for name in awaited)
+    return printable(
+        f'nothing supplies a value for "auto" at {", ".join(awaited)}; '
+        f"write the values in the config, or call initialize(..., auto={{{example}}})"
+    )

@@ -18,12 +18,13 @@ from shardwise.comm.startup import compute_device, init_distributed
 from shardwise.config.batch import solve_batch_sizes
 from shardwise.config.reading import ConfigSource, read_config
 from shardwise.config.schema import Config
-from shardwise.config.validation import validate_config
 from shardwise.construction.values import InitialValues
+from shardwise.engine.activations import Recomputation
 from shardwise.engine.compute import Compute
 from shardwise.engine.data import EpochLoader
 from shardwise.engine.engine import Engine
-from shardwise.engine.reports import prepare_trace_folder
+from shardwise.engine.reports import prepare_reports
+from shardwise.engine.settings import settle_config
 from shardwise.engine.shard import shard_model, storage_for
 from shardwise.errors import ConfigError
 from shardwise.optim.elementwise import is_elementwise
@@ -34,6 +35,8 @@ from shardwise.platforms.pytorch.platform import describe, model_facts
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.precision.policy import Precision
 from shardwise.sharding.layout import Placement, placement_for
+
+_MONITORS = {"tensorboard", "csv_monitor", "wandb"}  # some scripts switch them on for rank 0 only
 
 
 def initialize(
@@ -51,11 +54,13 @@ def initialize(
     mesh_param: Any = None,
     config_params: ConfigSource | None = None,
     *,
+    auto: Mapping[str, Any] | None = None,
     inputs_to_half: Sequence[int | str] | None = None,
     weights: str | os.PathLike[str] | None = None,
 ) -> tuple[Engine, ShardedOptimizer | None, DataLoader[Any] | None, Any]:
     """Takes DeepSpeed's arguments and returns (engine, optimizer, data loader, scheduler). All ranks call it.
 
+    `auto` has values for keys that the config leaves "auto", such as `{"lr": 1e-4, "total_num_steps": 1000}`.
     `inputs_to_half` names the positions and keywords of `forward` to cast to the model's dtype.
     `weights` is a safetensors file, or a folder of them, from which each rank reads only its shards.
     """
@@ -63,15 +68,18 @@ def initialize(
         raise ConfigError(f"initialize needs model=<a torch.nn.Module>, not {type(model).__name__}")
     if mpu is not None or mesh_param is not None:
         raise ConfigError("mpu and mesh_param ask for tensor or sequence parallelism, which Shardwise lacks")
-    raw_config = read_config(_the_one_config(args, config, config_params))
+    raw_config = read_config(_the_one_config(args, config, config_params), allow_repeats=True)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    settings = validate_config(raw_config, quiet=dist.get_rank() != 0)
+    if optimizer is not None:  # a factory runs first, since "auto" may depend on what it makes
+        optimizer = _choose_optimizer(optimizer, model_parameters, model, Config())
+    raw_config, settings = settle_config(raw_config, model, optimizer, lr_scheduler, auto or {})
     batch = solve_batch_sizes(settings, dist.get_world_size())
     placement = placement_for(settings.zero_optimization, dist.get_world_size())
     device = compute_device(any(tensor.is_cuda for tensor in model.parameters()))
     precision = Precision.from_config(settings, device)
     compute = Compute(model, settings, precision, device, inputs_to_half or settings.shardwise.inputs_to_half)
-    prepare_trace_folder(settings)
+    recomputation = Recomputation(model, settings)
+    prepare_reports(settings)
     loader = None
     if training_data is not None:
         loader = EpochLoader(training_data, batch.micro, collate_fn, drop_last=settings.dataloader_drop_last)
@@ -86,13 +94,14 @@ def initialize(
 
     groups = Groups(device, timedelta(seconds=settings.shardwise.timeout_seconds))
     agreement = groups.agreement(enabled=settings.shardwise.rank_agreement)
-    require_same("config", dict(_config_facts(settings.model_dump(), "")))
+    require_same("config", dict(_config_facts(settings.model_dump(exclude=_MONITORS), "")))
     require_same("model", {**model_facts(model, parameters), "optimizer": type(inner).__name__})
 
     # Nothing above has changed the model, so after an error there it is as the caller made it.
     values = InitialValues(model, device, weights)
     sharded = shard_model(model, root, storage, placement, settings, groups, agreement, values)
     compute.install(model, sharded.platform)
+    recomputation.install(model, sharded.platform)
     outer = None
     if inner:
         kernels = kernels_for(device, dtypes)
@@ -102,6 +111,8 @@ def initialize(
         sharded.platform.wrap(model, "zero_grad", functools.partial(_zero_grad, outer))
     engine = Engine(model, sharded, outer, compute, raw_config, settings, batch)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
+    if (options := settings.compile.options) is not None:
+        engine.compile(compile_kwargs=options)
     return engine, outer, loader, scheduler
 
 
@@ -127,7 +138,7 @@ def _config_facts(block: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, 
     for key, value in sorted(block.items()):
         if isinstance(value, Mapping):
             yield from _config_facts(value, f"{prefix}{key}.")
-        elif not key.endswith(("path", "job_name")):  # where files go may differ by rank
+        elif not key.endswith("path"):  # where files go may differ by rank
             yield prefix + key, repr(value)
 
 

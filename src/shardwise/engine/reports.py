@@ -1,21 +1,28 @@
-"""What the engine prints and traces as steps go by."""
+"""What the engine prints, logs and traces as steps go by."""
 
 from pathlib import Path
 
 import torch
 
 from shardwise.config.schema import Config
+from shardwise.engine.monitors import Monitors, folder_of, require_libraries
 from shardwise.errors import ConfigError
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.sharding.model import ShardedModel
 
 
-def prepare_trace_folder(config: Config) -> None:
-    if trace := config.shardwise.trace:
+def prepare_reports(config: Config) -> None:
+    """All ranks call it, so that all fail, and before the model is touched."""
+    require_libraries(config)
+    folders = {"shardwise.trace.path": Path(config.shardwise.trace.path)} if config.shardwise.trace else {}
+    for name in ("tensorboard", "csv_monitor"):
+        if getattr(config, name).enabled:
+            folders[f"{name}.output_path"] = folder_of(getattr(config, name))
+    for key, folder in folders.items():
         try:
-            Path(trace.path).mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise ConfigError(f"shardwise.trace.path: cannot create {trace.path}: {error.strerror}") from None
+            raise ConfigError(f"{key}: cannot create {folder}: {error.strerror}") from None
 
 
 class Reports:
@@ -24,12 +31,22 @@ class Reports:
         self._model = model
         self._profiler: torch.profiler.profile | None = None
         self._last_printed = 0
+        self._monitors = Monitors(config) if model.agreement.rank == 0 else None
         self._move_trace(0)
 
     def after_step(
         self, steps: int, skipped: int, optimizer: ShardedOptimizer, samples: int = 0, loss: float | None = None
     ) -> None:
         self._move_trace(steps)
+        if self._monitors:
+            rate = optimizer.param_groups[0].get("lr")
+            values = {
+                "train_loss": loss,
+                "lr": None if rate is None else float(rate),
+                "loss_scale": optimizer.cur_scale if optimizer.scaler.dynamic or optimizer.cur_scale != 1 else None,
+                "grad_norm": optimizer.gradient_norm,
+            }
+            self._monitors.write(values, samples)
         interval = self._config.steps_per_print or (1 if self._config.wall_clock_breakdown else None)
         if self._model.agreement.rank != 0 or interval is None or steps - self._last_printed < interval:
             return
@@ -43,6 +60,11 @@ class Reports:
         self._last_printed = steps
 
     def close(self) -> None:
+        self._end_trace()
+        if self._monitors:
+            self._monitors.close()
+
+    def _end_trace(self) -> None:
         if self._profiler and (trace := self._config.shardwise.trace):
             profiler, self._profiler = self._profiler, None
             profiler.stop()
@@ -54,4 +76,4 @@ class Reports:
             self._profiler = torch.profiler.profile(acc_events=True)
             self._profiler.start()
         elif trace and steps_done + 1 == trace.first_step + trace.steps:
-            self.close()
+            self._end_trace()

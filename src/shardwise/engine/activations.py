@@ -1,0 +1,123 @@
+"""Activation checkpointing, through torch's."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from shardwise.config.reading import ConfigSource, read_config
+from shardwise.config.schema import ActivationCheckpointing, Config
+from shardwise.config.validation import review_config
+from shardwise.errors import ConfigError
+from shardwise.platforms.seam import Platform
+
+T = TypeVar("T")
+
+# `configure` sets it for good, as on DeepSpeed. An engine sets it only while its own model runs.
+_SETTINGS = ContextVar[ActivationCheckpointing | None]("activation_checkpointing", default=None)
+
+
+def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Return `function(*args, **kwargs)`, keeping only its inputs for backward, which runs it again."""
+    settings = _SETTINGS.get()
+    on_host = settings is not None and settings.cpu_checkpointing
+    with torch.autograd.graph.save_on_cpu(torch.cuda.is_available()) if on_host else contextlib.nullcontext():
+        # The closure keeps the function's keywords apart from torch's own, such as `debug`.
+        output: T = torch.utils.checkpoint.checkpoint(
+            lambda *values: function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))),
+            *args,
+            *kwargs.values(),
+            use_reentrant=False,
+        )
+    return output
+
+
+def configure(
+    mpu_: Any = None,
+    deepspeed_config: ConfigSource | None = None,
+    partition_activations: bool | None = None,
+    contiguous_checkpointing: bool | None = None,
+    num_checkpoints: int | None = None,
+    checkpoint_in_cpu: bool | None = None,
+    synchronize: bool | None = None,
+    profile: bool | None = None,
+) -> None:
+    """Optional. Of DeepSpeed's arguments, only `checkpoint_in_cpu` and the config's equivalent have an effect."""
+    if checkpoint_in_cpu is None and deepspeed_config is not None:
+        block = {"activation_checkpointing": read_config(deepspeed_config).get("activation_checkpointing")}
+        checkpoint_in_cpu = review_config(block).accept(quiet=True).activation_checkpointing.cpu_checkpointing
+    _SETTINGS.set(ActivationCheckpointing(cpu_checkpointing=bool(checkpoint_in_cpu)))
+
+
+def is_configured() -> bool:
+    return _SETTINGS.get() is not None
+
+
+def reset() -> None:
+    """DeepSpeed frees its checkpoint buffers here. There are none to free."""
+
+
+class Recomputation:
+    """What the config asks of one model. Building it changes nothing."""
+
+    def __init__(self, model: nn.Module, config: Config) -> None:
+        self._settings = config.activation_checkpointing
+        wanted = config.shardwise.recompute_activations
+        # transformers' models know which of their blocks can run twice, and switch their caches off meanwhile.
+        self._able = [m for m in _outermost(model, _checkpoints_itself) if wanted]
+        self._blocks = list(_blocks(model)) if wanted and not self._able else []
+        if wanted and not self._able and not self._blocks:
+            raise ConfigError(
+                "shardwise.recompute_activations finds no blocks: members of a ModuleList or Sequential that have "
+                "modules inside and no running statistics; call shardwise.checkpointing.checkpoint in the model"
+            )
+
+    def install(self, model: nn.Module, platform: Platform) -> None:
+        for part in self._able:
+            part.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+        for block in self._blocks:
+            platform.wrap(block, "forward", _checkpointed)
+        if self._settings.cpu_checkpointing:
+            for module in (inner for part in self._able for inner in part.modules()):
+                if hasattr(module, "_gradient_checkpointing_func"):
+                    vars(module)["_gradient_checkpointing_func"] = checkpoint
+            platform.wrap(model, "forward", self._with_settings)
+
+    def _with_settings(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        token = _SETTINGS.set(self._settings)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _SETTINGS.reset(token)
+
+
+def _checkpointed(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return checkpoint(forward, *args, **kwargs) if torch.is_grad_enabled() else forward(*args, **kwargs)
+
+
+def _checkpoints_itself(module: nn.Module) -> bool:
+    return bool(getattr(type(module), "supports_gradient_checkpointing", False))
+
+
+def _outermost(module: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
+    if is_wanted(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child, is_wanted)
+
+
+def _blocks(model: nn.Module) -> dict[nn.Module, None]:
+    members = {child for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential) for child in m.children()}
+
+    def is_block(module: nn.Module) -> bool:
+        # A second run would update running statistics twice.
+        keeps_statistics = any(getattr(inner, "track_running_stats", False) for inner in module.modules())
+        runs = type(module).forward is not nn.Module.forward
+        return module in members and runs and bool(list(module.children())) and not keeps_statistics
+
+    return dict.fromkeys(_outermost(model, is_block))
