@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardwise.errors import (
+    CheckpointError,
     ConfigError,
     NonFiniteGradientsError,
     RankLostError,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from shardwise import checkpointing, zero
     from shardwise.comm.startup import init_distributed
     from shardwise.composable.api import clip_grad_norm_, fully_shard
+    from shardwise.composable.checkpoints import load_checkpoint, save_checkpoint, wait_for_checkpoint
     from shardwise.engine.engine import Engine
     from shardwise.engine.initialize import initialize
     from shardwise.state.access import (
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CPUOffloadPolicy",
+    "CheckpointError",
     "ConfigError",
     "Engine",
     "MixedPrecisionPolicy",
@@ -46,6 +49,7 @@ __all__ = [
     "fully_shard",
     "init_distributed",
     "initialize",
+    "load_checkpoint",
     "load_full_state_dict",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
@@ -53,6 +57,8 @@ __all__ = [
     "safe_set_full_fp32_param",
     "safe_set_full_grad",
     "safe_set_full_optimizer_state",
+    "save_checkpoint",
+    "wait_for_checkpoint",
     "zero",
 ]
 
@@ -61,6 +67,7 @@ _HOMES = {
     "Engine": "engine.engine",
     **dict.fromkeys(["full_state_dict", "load_full_state_dict"], "state.dicts"),
     **dict.fromkeys(["CPUOffloadPolicy", "MixedPrecisionPolicy", "clip_grad_norm_", "fully_shard"], "composable.api"),
+    **dict.fromkeys(["load_checkpoint", "save_checkpoint", "wait_for_checkpoint"], "composable.checkpoints"),
     "init_distributed": "comm.startup",
     "initialize": "engine.initialize",
     **{name: "state.access" for name in __all__ if name.startswith("safe_")},

@@ -23,3 +23,7 @@ class RankLostError(ShardwiseError, RuntimeError):
 
 class NonFiniteGradientsError(ShardwiseError, FloatingPointError):
     """Gradients keep overflowing, and skipping more steps cannot help."""
+
+
+class CheckpointError(ShardwiseError, RuntimeError):
+    """A checkpoint cannot be written, or is damaged, or does not fit the model. Raised on every rank."""

@@ -1,26 +1,75 @@
 """The data loader that `initialize` builds from `training_data`."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from shardwise.errors import ConfigError
 
 
+class _ResumableSampler(DistributedSampler[int]):
+    """The order of an epoch does not depend on the number of ranks, so any number can take up the rest of it."""
+
+    skipped = 0
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        order = torch.randperm(len(self.dataset), generator=generator).tolist()  # type: ignore[arg-type]
+        rounded = math.floor if self.drop_last else math.ceil
+        each = rounded(max(len(order) - self.skipped, 0) / self.num_replicas)
+        stop = self.skipped + each * self.num_replicas
+        return itertools.islice(itertools.cycle(order), self.skipped + self.rank, stop, self.num_replicas)
+
+
 class EpochLoader(DataLoader[Any]):
     """Gives each rank its share, shuffled anew for every pass. Shares are padded to one length by repeating a few."""
 
-    sampler: DistributedSampler[Any]
+    sampler: _ResumableSampler
+    batch_size: int
+    generator: torch.Generator
 
     def __init__(
         self, dataset: Dataset[Any], batch_size: int, collate_fn: Callable[..., Any] | None, *, drop_last: bool
     ) -> None:
         if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__getitem__"):
             raise ConfigError(f"training_data must be indexable; for a {type(dataset).__name__}, use your own loader")
-        sampler = DistributedSampler[Any](dataset, drop_last=drop_last)
-        super().__init__(dataset, batch_size, sampler=sampler, collate_fn=collate_fn, drop_last=drop_last)
+        sampler = _ResumableSampler(dataset, drop_last=drop_last)
+        # Without a generator of its own, a pass draws from the global one, and a resumed pass would draw again.
+        super().__init__(
+            dataset,
+            batch_size,
+            sampler=sampler,
+            collate_fn=collate_fn,
+            drop_last=drop_last,
+            generator=torch.Generator(),
+        )
+        self._seen = 0
+        self._resume_at: tuple[int, int] | None = None
 
     def __iter__(self) -> Any:
-        yield from super().__iter__()
-        self.sampler.set_epoch(self.sampler.epoch + 1)
+        while True:
+            epoch, seen = self._resume_at or (self.sampler.epoch, 0)
+            self._seen = self.sampler.skipped = seen if epoch == self.sampler.epoch else 0
+            self._resume_at = None
+            for batch in super().__iter__():
+                self._seen += self.batch_size * self.sampler.num_replicas
+                yield batch
+                if self._resume_at:  # a checkpoint was loaded inside the loop
+                    break
+            else:
+                self.sampler.set_epoch(self.sampler.epoch + 1)
+                self._seen = self.sampler.skipped = 0
+                return
+
+    def position(self) -> dict[str, int]:
+        """`seen` counts the samples of this epoch that all ranks together have been given."""
+        return {"size": len(self.dataset), "epoch": self.sampler.epoch, "seen": self._seen}  # type: ignore[arg-type]
+
+    def seek(self, epoch: int, seen: int) -> None:
+        """The next pass starts here, unless the script sets another epoch."""
+        self.sampler.set_epoch(epoch)
+        self._seen, self._resume_at = seen, (epoch, seen)

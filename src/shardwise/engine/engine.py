@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +13,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from shardwise.checkpoint.load import LoadOptions
 from shardwise.comm.agreement import Call, Level
 from shardwise.comm.startup import local_rank
 from shardwise.config.batch import BatchSizes
 from shardwise.config.schema import Config
 from shardwise.engine.backward import FIRST_WEIGHT, BackwardDriver
+from shardwise.engine.checkpoints import Checkpoints
 from shardwise.engine.compute import Compute
 from shardwise.engine.reports import Reports
 from shardwise.errors import UsageError
@@ -55,6 +59,7 @@ class Engine(nn.Module):
         self._batch = batch
         self._driver = BackwardDriver(sharded, optimizer, config, batch.accumulation) if optimizer else None
         self._reports = Reports(config, sharded)
+        self._checkpoints = Checkpoints(sharded, config)
         self._step_applied = False
         sharded.driver, sharded.optimizer = self._driver, optimizer
 
@@ -191,6 +196,57 @@ class Engine(nn.Module):
         )
         return state if self.global_rank == 0 else None
 
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: str | int | None = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write all that training needs to go on, under `global_step<N>` unless `tag` is given. All ranks call it."""
+        self._checkpoints.save(
+            self, save_dir, tag, client_state, save_latest=save_latest, exclude_frozen=exclude_frozen_parameters
+        )
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: str | int | None = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+        *,
+        allow_pickle: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Returns the path and the client state, or two Nones if nothing has been saved there. All ranks call it."""
+        resume = not load_module_only
+        options = LoadOptions(
+            load_module_strict,
+            resume and load_optimizer_states,
+            resume and load_lr_scheduler_states,
+            resume,
+            allow_pickle,
+        )
+        return self._checkpoints.load(self, load_dir, tag, options, custom_load_fn)
+
+    def wait_for_checkpoint(self) -> None:
+        """Until a background save is on the disk. Raises if it failed."""
+        self._checkpoints.saver.wait()
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write the weights that the model computes with to one file. Returns whether it did."""
+        path = Path(save_dir) / save_filename
+        return self._checkpoints.save_16bit_model(self, path, exclude_frozen=exclude_frozen_parameters)
+
     def compile(self, *args: Any, compile_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
         """Run `torch.compile` on the model, or at stage 3 on each unit between its gathers."""
         if args:
@@ -205,6 +261,7 @@ class Engine(nn.Module):
         if self.optimizer:
             self.optimizer.state.clear()
         self._driver = self._sharded.driver = None
+        self.wait_for_checkpoint()
 
     def _training(self) -> BackwardDriver:
         self._sharded.check_open()

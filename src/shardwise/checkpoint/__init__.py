@@ -1,0 +1,1 @@
+"""Checkpoints: the format, saving, loading, export, and reading those of DeepSpeed."""

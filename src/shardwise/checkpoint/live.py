@@ -1,0 +1,107 @@
+"""A sharded model and its optimizer, by the names that a checkpoint uses."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.checkpoint.stored import Member
+from shardwise.errors import CheckpointError
+from shardwise.platforms.pytorch.parameter import link_of
+from shardwise.sharding.model import ShardedModel, Slot
+
+
+def plain_name(key: str) -> str:
+    """Compiling a module must not change what its tensors are called."""
+    return key.replace("_orig_mod.", "")
+
+
+def first_element(slot: Slot) -> int:
+    """Where in the parameter this rank's part begins."""
+    layout = slot.buffer.layout
+    return int(layout.state.within(layout.slots[slot.index]).start)
+
+
+class Live:
+    def __init__(
+        self,
+        module: nn.Module,
+        sharded: ShardedModel,
+        optimizer: Optimizer | None,
+        scheduler: Any,
+        stand_ins: Iterable[tuple[torch.Tensor, Slot]] = (),
+        moments: torch.dtype | None = None,
+    ) -> None:
+        """`stand_ins` have replaced parameters in the optimizer. `moments` is set if their state has its own dtype."""
+        self.module = module
+        self.sharded = sharded
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.moments = moments
+        self._slot_of = {id(master): slot for master, slot in stand_ins}
+        self.slots: dict[str, Slot] = {}
+        """Under every name, tied ones included."""
+        self.buffers: dict[str, torch.Tensor] = {}
+        """With the parameters that `fully_shard` was told to ignore. Each rank has its own."""
+        self.extras: dict[str, Any] = {}
+        """What else the model's state dict holds, under its own keys."""
+        own_buffers = set(map(id, module.buffers()))
+        for key, value in module.state_dict(keep_vars=True).items():
+            if slot := self._slot(value):
+                self.slots[plain_name(key)] = slot
+            elif id(value) in own_buffers or isinstance(value, nn.Parameter):
+                self.buffers[plain_name(key)] = value
+            else:
+                self.extras[key] = value
+        self.names: dict[Slot, str] = {}
+        for name, slot in self.slots.items():
+            self.names.setdefault(slot, name)
+        for slot in sharded.slots.values():
+            if slot not in self.names:  # a state dict hook has dropped or replaced it
+                self.names[slot] = name = plain_name(slot.parameter.name)
+                self.slots[name] = slot
+                self.extras.pop(slot.parameter.name, None)
+        self.groups: list[list[Member]] = []
+        self.masters: dict[Slot, torch.Tensor] = {}
+        """Of the parameters that the optimizer trains."""
+        self.ignored: dict[str, torch.Tensor] = {}
+        """What it trains that is not sharded."""
+        for group in optimizer.param_groups if optimizer else ():
+            self.groups.append([self._enrol(tensor) for tensor in group["params"]])
+
+    def optimizer_classes(self) -> list[str]:
+        return [kind.__name__ for kind in type(self.optimizer).__mro__ if kind not in (Optimizer, object)]
+
+    def read_state(self, master: torch.Tensor) -> Mapping[str, Any]:
+        """This rank's optimizer state for one parameter. Checkpoints read it nowhere else."""
+        assert self.optimizer
+        state: Mapping[str, Any] = self.optimizer.state.get(master, {})
+        return state
+
+    def write_state(self, master: torch.Tensor, state: Mapping[str, Any]) -> None:
+        """Replace it. Checkpoints write it nowhere else."""
+        assert self.optimizer
+        self.optimizer.state.pop(master, None)
+        if state:
+            self.optimizer.state[master] = dict(state)
+
+    def _slot(self, value: Any) -> Slot | None:
+        link = link_of(value) if isinstance(value, torch.Tensor) else None
+        if link and link.owner is not self.sharded:
+            raise CheckpointError(f"{link.name} is sharded apart from the rest; shard the whole model as one")
+        return self.sharded.slots[link] if link else self._slot_of.get(id(value))
+
+    def _enrol(self, tensor: torch.Tensor) -> Member:
+        if slot := self._slot(tensor):
+            if slot.parameter.trainable:
+                self.masters[slot] = tensor
+            return Member(self.names[slot], slot.parameter.shape, slot.parameter.trainable)
+        name = next((name for name, known in self.buffers.items() if known is tensor), None)
+        if name is None:
+            raise CheckpointError(
+                f"the optimizer holds a tensor of shape {list(tensor.shape)} that is not a parameter of this model"
+            )
+        self.ignored[name] = tensor
+        return Member(name, tuple(tensor.shape), tensor.requires_grad)

@@ -1,0 +1,110 @@
+"""Load a checkpoint: every rank checks all that it will read, and only then does any of them change anything."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint.finding import find_tag, open_folder, tags_in
+from shardwise.checkpoint.live import Live
+from shardwise.checkpoint.load_model import Change, call_custom_loader, plan_model
+from shardwise.checkpoint.load_optimizer import plan_optimizer
+from shardwise.checkpoint.native import NativeCheckpoint
+from shardwise.checkpoint.random_state import generators
+from shardwise.checkpoint.stored import Checkpoint, some_of
+from shardwise.checkpoint.together import together
+from shardwise.comm.agreement import describe_by_rank
+from shardwise.errors import RankMismatchError, UsageError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    strict: bool = True
+    optimizer: bool = True
+    scheduler: bool = True
+    progress: bool = True
+    """Counters, random state and the position in the data."""
+    allow_pickle: bool = False
+
+
+def load(
+    live: Live,
+    root: str | os.PathLike[str],
+    tag: str | None,
+    options: LoadOptions,
+    plan_more: Callable[[Checkpoint, int], Sequence[Change]] | None = None,
+    custom_load_fn: Callable[..., Any] | None = None,
+) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+    """The ranks must have met. `plan_more` is given the checkpoint, and the rank whose records this one takes."""
+    sharded, root = live.sharded, Path(root)
+    agreement, failure = sharded.agreement, f"nothing was loaded from {root}"
+    if sharded.scheduler.has_pins:
+        raise UsageError("a checkpoint cannot be loaded while weights are held whole, by GatheredParameters or unshard")
+    opened: list[Checkpoint] = []
+
+    def choose() -> list[str | None]:
+        call = f"tag {tag!r} with {options}{' and custom_load_fn' * bool(custom_load_fn)}"
+        found = find_tag(root, tag) if agreement.rank == 0 else None
+        if found is None:
+            return [call, None, None]
+        opened.append(open_folder(root / found, allow_pickle=options.allow_pickle))
+        return [call, found, opened[0].manifest.id if isinstance(opened[0], NativeCheckpoint) else None]
+
+    calls, (found, *_), (save_id, *_) = zip(*together(agreement, failure, choose), strict=True)
+    if len(set(calls)) > 1:
+        raise RankMismatchError(f"all ranks must load alike, but {describe_by_rank(calls, 'loading')}")
+    if found is None:
+        if agreement.rank == 0:
+            others = f"; pass a tag to load one of {some_of(tags[::-1])}" if (tags := tags_in(root)) else ""
+            logger.warning("%s has no `latest` file, so nothing was loaded%s", root, others)
+        return None, None
+
+    changes: list[Change] = []
+    client_state: dict[str, Any] = {}
+
+    def plan() -> None:
+        if not opened:
+            opened.append(open_folder(root / found, allow_pickle=options.allow_pickle, save_id=save_id))
+        checkpoint = opened[0]
+        if not isinstance(checkpoint, NativeCheckpoint):  # its checksums cover whole files, so ranks share them out
+            for path in checkpoint.files()[agreement.rank :: agreement.size]:
+                checkpoint.check_file(path)
+        rank = agreement.rank if checkpoint.ranks == agreement.size else 0
+        changes.extend(plan_model(live, checkpoint, rank, strict=options.strict, custom=bool(custom_load_fn)))
+        changes.extend(plan_optimizer(live, checkpoint, rank, state=options.optimizer, scheduler=options.scheduler))
+        changes.extend(plan_more(checkpoint, rank) if plan_more else ())
+        changes.extend(_plan_random_state(checkpoint, live) if options.progress else ())
+        client_state.update(checkpoint.record("client_state", rank) or {})
+
+    @torch.no_grad()
+    def apply() -> None:
+        for change in changes:
+            change()
+
+    together(agreement, failure, plan)
+    sharded.adopt_edits()
+    if custom_load_fn:
+        call_custom_loader(live, opened[0], custom_load_fn)
+    meet = functools.partial(sharded.meet, "load_checkpoint")
+    together(agreement, f"loading {root / found} stopped half way, so the model is in no fit state", apply, meet)
+    sharded.publish()
+    return str(opened[0].path), client_state
+
+
+def _plan_random_state(checkpoint: Checkpoint, live: Live) -> Iterator[Change]:
+    """A new rank joins a stream that all ranks shared. Otherwise it keeps its own, and repeats no other's dropout."""
+    rank = live.sharded.agreement.rank
+    for name, (_, set_state) in generators(live.sharded.groups.device).items():
+        if rank < checkpoint.ranks:
+            state = checkpoint.record(name, rank)
+        else:
+            state = checkpoint.record(name, 0) if checkpoint.ranks > 1 and checkpoint.is_uniform(name) else None
+        if state is not None:
+            yield functools.partial(set_state, state)

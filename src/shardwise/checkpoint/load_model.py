@@ -1,0 +1,128 @@
+"""Match a checkpoint's weights to the model, and plan reading this rank's part of them."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise.checkpoint.live import Live, first_element
+from shardwise.checkpoint.stored import Checkpoint, StoredTensor, some_of
+from shardwise.checkpoint.together import together
+from shardwise.errors import CheckpointError
+from shardwise.precision.rounding import adopt_edits
+from shardwise.sharding.model import Slot
+from shardwise.state.gathered import GatheredParameters
+
+logger = logging.getLogger(__name__)
+
+Change = Callable[[], object]
+"""Made when everything has been checked."""
+
+
+def warn_once(message: str) -> None:
+    if dist.get_rank() == 0:
+        logger.warning(message)
+
+
+def stored_names(live: Live, checkpoint: Checkpoint) -> dict[Slot, str]:
+    """For each parameter that the checkpoint has under any of its names, the name in `checkpoint.weights`."""
+    found: dict[Slot, str] = {}
+    for name, slot in live.slots.items():
+        if (stored := checkpoint.ties.get(name, name)) in checkpoint.weights:
+            found.setdefault(slot, stored)
+    return found
+
+
+def plan_model(live: Live, checkpoint: Checkpoint, rank: int, *, strict: bool, custom: bool) -> Iterator[Change]:
+    names = stored_names(live, checkpoint)
+    if custom:
+        for stored in checkpoint.weights.values():
+            stored.check()
+        for slot, name in names.items():
+            if checkpoint.weights[name].shape == slot.parameter.shape and slot.parameter.trainable:
+                yield functools.partial(_restore_precision, slot, checkpoint.weights[name])
+        return
+    own_buffers, extras = checkpoint.record("buffers", rank) or {}, checkpoint.record("extra_state", rank) or {}
+    # To DeepSpeed's files, extra state that is a tensor looks like a weight.
+    extras |= {key: checkpoint.weights[key].read() for key in live.extras if key in checkpoint.weights}
+    _require_same_model(live, checkpoint, names, extras, strict=strict)
+    for slot, name in names.items():
+        checkpoint.weights[name].check(first_element(slot), slot.master().numel())
+        yield functools.partial(_read_parameter, slot, checkpoint.weights[name])
+    for name, buffer in live.buffers.items():
+        if name in own_buffers:
+            yield functools.partial(buffer.copy_, own_buffers[name])
+        elif (name := checkpoint.ties.get(name, name)) in checkpoint.weights:
+            yield functools.partial(buffer.copy_, checkpoint.weights[name].read())
+    if extras := {key: value for key, value in extras.items() if key in live.extras}:
+        yield functools.partial(live.module.load_state_dict, extras, strict=False)
+
+
+def call_custom_loader(live: Live, checkpoint: Checkpoint, loader: Callable[..., Any]) -> None:
+    """As on DeepSpeed, it is given the whole state dict and a model whose parameters are whole."""
+
+    def call() -> None:
+        source = {name: stored.read() for name, stored in checkpoint.weights.items()}
+        source |= {name: source[target] for name, target in checkpoint.ties.items()}
+        source |= checkpoint.record("extra_state", 0) or {}
+        with GatheredParameters(live.module.parameters()), torch.no_grad():
+            loader(src=source, dst=live.module)
+        live.sharded.adopt_edits()
+
+    together(live.sharded.agreement, "custom_load_fn failed", call, lambda: live.sharded.meet("custom_load_fn"))
+
+
+def _require_same_model(
+    live: Live, checkpoint: Checkpoint, names: dict[Slot, str], extras: dict[str, Any], *, strict: bool
+) -> None:
+    here = {name: (slot.parameter.shape, slot.master().dtype) for name, slot in live.slots.items()}
+    here |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in live.buffers.items()}
+    stored = checkpoint.weights | {name: checkpoint.weights[target] for name, target in checkpoint.ties.items()}
+    misfits = [
+        f"{name} is {list(stored[name].shape)}, {stored[name].dtype} there and {list(shape)}, {dtype} here"
+        for name, (shape, dtype) in here.items()
+        if name in stored and (stored[name].shape != shape or _kind(stored[name].dtype) != _kind(dtype))
+    ]
+    if misfits:
+        raise CheckpointError(f"it is of another model: {some_of(misfits, 3)}")
+    excluded = set(checkpoint.excluded)
+    present = {*stored, *excluded, *extras, *(name for name, slot in live.slots.items() if slot in names)}
+    untied = [
+        name for name, slot in live.slots.items() if name in stored and checkpoint.ties.get(name, name) != names[slot]
+    ]
+    differences = {
+        "it lacks": [name for name in (*here, *live.extras) if name not in present],
+        "the model lacks": [name for name in (*stored, *extras) if name not in here and name not in live.extras],
+        "the model ties, and it does not,": untied,
+    }
+    report = "; ".join(f"{what} {some_of(which)}" for what, which in differences.items() if which)
+    if report and strict:
+        raise CheckpointError(f"it is of another model: {report}. To load what matches, pass load_module_strict=False")
+    if report:
+        warn_once(f"{checkpoint.path.parent} is loaded in part: {report}")
+
+
+def _kind(dtype: torch.dtype) -> object:
+    """Precision may change. Floats may not become packed integers."""
+    return "float" if dtype.is_floating_point and dtype.itemsize > 1 else dtype
+
+
+def _read_parameter(slot: Slot, stored: StoredTensor) -> None:
+    stored.read_into(slot.master(), first_element(slot))
+    if (rounded := slot.buffer.weights.rounded) is not None:
+        slot.buffer.owned(slot.index, rounded).copy_(slot.master())
+    parameter: Any = slot.parameter
+    torch.autograd.graph.increment_version(parameter.tensor)  # a graph from before must refuse to run backward
+
+
+def _restore_precision(slot: Slot, stored: StoredTensor) -> None:
+    """Where a custom loader has copied a master into a half weight, the master need not stay rounded."""
+    master, compute = slot.master(), slot.buffer.storage.compute
+    if master.dtype != compute:
+        saved = torch.empty_like(master)
+        stored.read_into(saved, first_element(slot))
+        adopt_edits(saved, master.to(compute))
+        master.copy_(saved)

@@ -1,0 +1,257 @@
+"""Save a checkpoint: every rank writes its share, and it is published only when all have."""
+
+import contextlib
+import functools
+import importlib.metadata
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint import folder
+from shardwise.checkpoint.live import Live
+from shardwise.checkpoint.manifest import FileEntry, Manifest, OptimizerEntry, PieceEntry, TensorEntry
+from shardwise.checkpoint.snapshot import Snapshot
+from shardwise.checkpoint.tensor_files import write_tensors
+from shardwise.checkpoint.together import together
+from shardwise.checkpoint.values import dtype_name
+from shardwise.comm.agreement import Agreement, describe_by_rank
+from shardwise.comm.groups import Groups
+from shardwise.comm.startup import local_rank
+from shardwise.errors import CheckpointError, RankMismatchError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    save_latest: bool = True
+    exclude_frozen: bool = False
+    node_local: bool = False
+    background: bool = False
+    keep_last: int | None = None
+
+
+class Saver:
+    """Runs one save at a time."""
+
+    def __init__(self, timeout: timedelta = timedelta(minutes=30)) -> None:
+        # Connections of its own, since the training thread goes on using the model's.
+        self._background_groups = Groups(torch.device("cpu"), timeout)
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+
+    def save(
+        self,
+        live: Live,
+        root: str | os.PathLike[str],
+        tag: str,
+        options: SaveOptions,
+        client_state: Mapping[str, Any] | None,
+        records: Mapping[str, Any],
+        *,
+        stage: int | None = None,
+        step: int | None = None,
+        with_gradients: Collection[str] = (),
+    ) -> None:
+        """The ranks must have met."""
+        self.wait()
+        agreement, failure = live.sharded.agreement, f"nothing was saved to {root}"
+
+        def introduce() -> list[Any]:
+            if not os.fspath(root):
+                raise CheckpointError("the name of the folder is empty")
+            if not isinstance(client_state, Mapping | None):
+                raise CheckpointError(f"client_state must be a dict, not a {type(client_state).__name__}")
+            folder.require_plain_tag(tag, "tag")
+            return [f"tag {tag!r} with {options}", tag, folder.new_id(), agreement.rank - local_rank()]
+
+        calls, tags, ids, nodes = zip(*together(agreement, failure, introduce), strict=True)
+        if len(set(calls)) > 1:
+            differing = tags if len(set(tags)) > 1 else calls
+            raise RankMismatchError(f"all ranks must save alike, but {describe_by_rank(differing, 'saving')}")
+        here = nodes[agreement.rank]
+        neighbours = {rank for rank, node in enumerate(nodes) if node == here or not options.node_local}
+        snapshot = Snapshot(live, neighbours)
+
+        def collect() -> dict[str, str]:
+            digests = snapshot.encode_records({**records, "client_state": dict(client_state or {}) or None})
+            live.sharded.adopt_edits()
+            snapshot.add_parameters(exclude_frozen=options.exclude_frozen, with_gradients=with_gradients)
+            snapshot.add_buffers()
+            return digests
+
+        digests = together(agreement, failure, collect, functools.partial(live.sharded.meet, "save_checkpoint"))
+        manifest = Manifest(
+            id=ids[0],
+            saved_at="",
+            writer=f"shardwise {_version()}",
+            ranks=agreement.size,
+            stage=stage,
+            step=step,
+            weights=snapshot.weights,
+            ties=snapshot.ties,
+            excluded=snapshot.excluded,
+            optimizer=_optimizer_entry(live),
+            records=snapshot.add_records(digests),
+        )
+        job = _Job(Path(root).absolute(), tag, options, manifest, snapshot, neighbours)
+        if not options.background:
+            job.run(agreement)
+            return
+        together(agreement, failure, snapshot.copy)
+        # Not a daemon, so that the interpreter waits for it at exit.
+        arguments = (job, self._background_groups.agreement())
+        self._thread = threading.Thread(target=self._run_aside, args=arguments, name="shardwise-save", daemon=False)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Until a background save is on the disk. Raises what it failed with, once."""
+        if self._thread:
+            self._thread.join()
+        failure, self._thread, self._failure = self._failure, None, None
+        if failure:
+            raise failure
+
+    def _run_aside(self, job: "_Job", agreement: Agreement) -> None:
+        try:
+            job.run(agreement)
+        except Exception as error:
+            logger.error("the background save of %s failed: %s", job.tag, error)
+            self._failure = error
+
+
+@dataclass
+class _Job:
+    root: Path
+    tag: str
+    options: SaveOptions
+    manifest: Manifest
+    snapshot: Snapshot
+    neighbours: set[int]
+
+    def run(self, agreement: Agreement) -> None:
+        root, tag, save_id = self.root, self.tag, self.manifest.id
+        leads = agreement.rank == min(self.neighbours)
+        commit = functools.partial(folder.commit, root, tag, save_id, save_latest=self.options.save_latest)
+
+        def step(action: Callable[[], Any], *, here: bool = True, outcome: str = "was not saved") -> list[Any]:
+            return together(agreement, f"{root / tag} {outcome}", action if here else lambda: None)
+
+        def commit_first() -> str | None:
+            commit()
+            with contextlib.suppress(CheckpointError):
+                return folder.read_latest(root)
+            return None
+
+        def finish(latest: str | None) -> None:
+            if agreement.rank:
+                commit()
+            self._tidy(latest)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, folder.scratch_path(root, save_id), ignore_errors=True)
+            try:
+                step(lambda: stack.enter_context(folder.staging(root, save_id)), here=leads)
+                reports = step(functools.partial(self._write, agreement.rank))
+                step(functools.partial(self._place, reports), here=leads)
+            except CheckpointError:
+                if leads:
+                    folder.withdraw(root, tag, save_id)
+                raise
+        # Loading goes by what rank 0 sees. So that changes only when every disk is ready, and before any is tidied.
+        latest = step(commit_first, here=agreement.rank == 0, outcome="was written, but not published")[0]
+        step(functools.partial(finish, latest), here=leads, outcome="was published, but not on every machine")
+
+    def _write(self, rank: int) -> dict[str, Any]:
+        staged = folder.scratch_path(self.root, self.manifest.id)
+        staged.mkdir(parents=True, exist_ok=True)  # if the disk is not shared after all, `_place` says so
+        shares, self.snapshot.shares = self.snapshot.shares, []
+        files, pieces = {}, []
+        for kind in ("weights", "training"):
+            members = [share for share in shares if share.pending.key.startswith("weights/") == (kind == "weights")]
+            if not members:
+                continue
+            name = f"{self.manifest.id}-rank{rank:05}-{kind}.safetensors"
+            try:
+                written = write_tensors(staged / name, [share.pending for share in members])
+            except OSError as error:
+                raise CheckpointError(f"{name} cannot be written: {error.strerror or error}") from error
+            files[name] = [written.size, written.header_crc32]
+            for share in members:
+                key, stop = share.pending.key, share.start + share.pending.shape[0]
+                pieces.append(
+                    [
+                        key,
+                        share.whole_shape,
+                        dtype_name(share.pending.dtype),
+                        name,
+                        share.start,
+                        stop,
+                        written.crc32[key],
+                    ]
+                )
+        now = datetime.now(timezone.utc).isoformat(timespec="microseconds")
+        return {"files": files, "pieces": pieces, "state": self.snapshot.state, "time": now}
+
+    def _place(self, reports: list[dict[str, Any]]) -> None:
+        manifest = self.manifest
+        manifest.saved_at = reports[0]["time"]
+        present = set(os.listdir(folder.scratch_path(self.root, manifest.id)))
+        for rank, report in enumerate(reports):
+            if rank in self.neighbours and not report["files"].keys() <= present:
+                raise CheckpointError(
+                    f"the files of rank {rank} did not arrive there; give all ranks the same folder, "
+                    "or set checkpoint.use_node_local_storage if each machine has a disk of its own"
+                )
+            for name, (size, header_crc32) in report["files"].items():
+                manifest.files[name] = FileEntry(size=size, header_crc32=header_crc32)
+            for key, shape, dtype, name, start, stop, crc32 in report["pieces"]:
+                entry = manifest.tensors.setdefault(key, TensorEntry(shape=shape, dtype=dtype, pieces=[]))
+                if (entry.shape, entry.dtype) != (shape, dtype):
+                    raise CheckpointError(f"ranks differ in the shape or dtype of {key}")
+                entry.pieces.append(PieceEntry(file=name, start=start, stop=stop, crc32=crc32))
+            if manifest.optimizer:
+                manifest.optimizer.state = report["state"] | manifest.optimizer.state
+        for key, entry in manifest.tensors.items():
+            _require_complete(key, entry)
+        for contradiction in manifest.contradictions():
+            raise CheckpointError(contradiction)
+        folder.place(self.root, self.tag, manifest)
+
+    def _tidy(self, latest: str | None) -> None:
+        try:
+            folder.remove_other_saves(self.root / self.tag, self.manifest.id)
+            if self.options.keep_last:
+                folder.keep_last(self.root, self.tag, self.options.keep_last, latest)
+        except OSError as error:  # the save itself stands
+            logger.warning("older checkpoints in %s could not be removed: %s", self.root, error)
+
+
+def _require_complete(key: str, entry: TensorEntry) -> None:
+    """Better to fail now than when the checkpoint is needed."""
+    reached = 0
+    for piece in sorted(entry.pieces, key=lambda piece: piece.start):
+        reached = max(reached, piece.stop) if piece.start <= reached else reached
+    if reached != torch.Size(entry.shape).numel():
+        raise CheckpointError(f"only some of the ranks that share {key} have their part of it")
+
+
+def _optimizer_entry(live: Live) -> OptimizerEntry | None:
+    if live.optimizer is None:
+        return None
+    groups = [[member.name for member in group] for group in live.groups]
+    return OptimizerEntry(classes=live.optimizer_classes(), groups=groups, state={})
+
+
+def _version() -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("shardwise")
+    return "(not installed)"

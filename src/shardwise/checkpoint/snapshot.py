@@ -1,0 +1,198 @@
+"""Decide what this rank writes."""
+
+import functools
+import hashlib
+import json
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from shardwise.checkpoint.live import Live, first_element
+from shardwise.checkpoint.manifest import gradient_key, record_key, state_key, weight_key
+from shardwise.checkpoint.native import PER_ELEMENT
+from shardwise.checkpoint.random_state import generators
+from shardwise.checkpoint.tensor_files import Pending, dense_on_cpu, memory_of
+from shardwise.checkpoint.values import Encoder, bytes_as_tensor
+from shardwise.errors import CheckpointError
+from shardwise.sharding.model import Slot
+
+logger = logging.getLogger(__name__)
+
+# torch's optimizers keep one of each for a whole parameter. For a scalar parameter their shape does not show that.
+SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+@dataclass(frozen=True)
+class Share:
+    """A flat run of a tensor's elements."""
+
+    pending: Pending
+    whole_shape: tuple[int, ...]
+    start: int
+
+
+class Snapshot:
+    """Refers to the training state, which must not change until it is written or `copy` has been called."""
+
+    def __init__(self, live: Live, neighbours: Collection[int]) -> None:
+        """`neighbours` are the ranks that write to the same disk as this one."""
+        self._live = live
+        self._rank = live.sharded.agreement.rank
+        self._neighbours = neighbours
+        self._records: dict[str, tuple[bytes, list[torch.Tensor]]] = {}
+        self.shares: list[Share] = []
+        self.weights: dict[str, Literal["trained", "frozen", "buffer"]] = {}
+        self.ties: dict[str, str] = {}
+        self.excluded: list[str] = []
+        self.state: dict[str, dict[str, Any]] = {}
+
+    def add_parameters(self, *, exclude_frozen: bool, with_gradients: Collection[str]) -> None:
+        live, burden = self._live, Counter[object]()
+        for name, slot in live.slots.items():
+            parameter: Any = slot.parameter
+            if exclude_frozen and not parameter.trainable and not parameter.tensor.requires_grad:
+                self.excluded.append(name)
+            elif live.names[slot] != name:
+                self.ties[name] = live.names[slot]
+            else:
+                self.weights[name] = "trained" if parameter.trainable else "frozen"
+                if self._is_writer(slot, burden):
+                    self._add_part(weight_key(name), slot, slot.master)
+                    if name in with_gradients:
+                        self._add_part(gradient_key(name), slot, functools.partial(_gradient, slot))
+                    if slot in live.masters and slot.master().numel():
+                        self._add_optimizer_state(name, slot)
+
+    def add_buffers(self) -> None:
+        first_names: dict[int, str] = {}
+        for name, buffer in self._live.buffers.items():
+            if first_names.setdefault(id(buffer), name) != name:
+                self.ties[name] = first_names[id(buffer)]
+                continue
+            self.weights[name] = "buffer"
+            if self._rank == 0:
+                self._add_whole(weight_key(name), buffer)
+
+    def encode_records(self, records: Mapping[str, Any]) -> dict[str, str]:
+        """Returns a digest of each, from which ranks learn whose values are the same."""
+        live = self._live
+        records = {
+            **records,
+            **{name: get() for name, (get, _) in generators(live.sharded.groups.device).items()},
+            "buffers": live.buffers or None,
+            "extra_state": live.extras or None,
+            "optimizer_options": list(map(_options, live.optimizer.param_groups)) if live.optimizer else None,
+            "unsharded_state": {name: dict(live.read_state(tensor)) for name, tensor in live.ignored.items()} or None,
+            "scheduler": _scheduler_state(live.scheduler),
+        }
+        digests = {}
+        for name, value in records.items():
+            encoder = Encoder()
+            text = json.dumps(encoder.encode(value), separators=(",", ":")).encode()
+            if encoder.pickled and self._rank == 0:
+                logger.warning("%s holds a %s, so loading it will need allow_pickle=True", name, encoder.pickled[0])
+            digest = hashlib.sha256(text)
+            for tensor in map(dense_on_cpu, encoder.tensors):
+                digest.update(f"{tensor.dtype}{tensor.shape}".encode())
+                digest.update(memory_of(tensor))
+            self._records[name] = text, encoder.tensors
+            digests[name] = "" if value is None else digest.hexdigest()[:32]
+        return digests
+
+    def add_records(self, digests: list[dict[str, str]]) -> dict[str, list[int]]:
+        """Of equal values, one is written to each disk. Returns the manifest's table of records."""
+        table = {}
+        for name in dict.fromkeys(name for theirs in digests for name, digest in theirs.items() if digest):
+            values = [theirs.get(name, "") for theirs in digests]
+            one_disk = len(self._neighbours) == len(digests)
+            if name == "buffers" and len(set(values)) == 1 and one_disk:
+                continue  # rank 0's are among the weights
+            if name == "client_state" and one_disk:  # scripts often give it on rank 0 alone, and expect it on all
+                values = [value or values[0] for value in values]
+            firsts: dict[str, int] = {}
+            table[name] = [firsts.setdefault(value, rank) for rank, value in enumerate(values)]
+            if self._rank == min(rank for rank in self._neighbours if values[rank] == values[self._rank]):
+                key = record_key(name, table[name][self._rank])
+                text, tensors = self._records.get(name, (b"null", []))
+                self._add_whole(key, bytes_as_tensor(text))
+                for place, tensor in enumerate(tensors):
+                    self._add_whole(f"{key}/{place}", tensor)
+        return table
+
+    def copy(self) -> None:
+        """Take everything to memory of its own on the CPU, so that training can go on."""
+        self._records.clear()
+        for number, share in enumerate(self.shares):
+            kept = share.pending.fetch().detach().to("cpu", copy=True)
+            self.shares[number] = replace(share, pending=replace(share.pending, fetch=kept.detach))
+
+    def _is_writer(self, slot: Slot, burden: Counter[object]) -> bool:
+        """Replicas hold the same, and take turns by size. Each comes to the same answer."""
+        team = next(tuple(team) for team in slot.buffer.placement.teams("replicas") if self._rank in team)
+        writer = min((rank for rank in team if rank in self._neighbours), key=lambda rank: burden[team, rank])
+        burden[team, writer] += slot.master().numel()
+        return writer == self._rank
+
+    def _add_optimizer_state(self, name: str, slot: Slot) -> None:
+        master, entries = self._live.masters[slot], {}
+        for key, value in self._live.read_state(master).items():
+            if isinstance(value, torch.Tensor) and value.shape == master.shape and key not in SCALAR_STATE:
+                entries[key] = PER_ELEMENT
+                self._add_part(state_key(name, key), slot, functools.partial(self._state, master, key), value.dtype)
+                continue
+            encoder = Encoder()
+            entries[key] = encoder.encode(value)
+            if encoder.tensors and master.numel() < math.prod(slot.parameter.shape):
+                raise CheckpointError(
+                    f"the optimizer's {key!r} of {name} is neither a number nor one value per element, "
+                    "so the ranks' parts of it cannot be joined"
+                )
+            for place, tensor in enumerate(encoder.tensors):
+                self._add_whole(f"{state_key(name, key)}/{place}", tensor)
+        if entries:
+            self.state[name] = entries
+
+    def _state(self, master: torch.Tensor, key: str) -> torch.Tensor:
+        value: torch.Tensor = self._live.read_state(master)[key]
+        return value
+
+    def _add_part(
+        self, key: str, slot: Slot, fetch: Callable[[], torch.Tensor], dtype: torch.dtype | None = None
+    ) -> None:
+        count, shape = slot.master().numel(), slot.parameter.shape
+        if count or not math.prod(shape):
+            self.shares.append(Share(Pending(key, (count,), dtype or fetch().dtype, fetch), shape, first_element(slot)))
+
+    def _add_whole(self, key: str, tensor: torch.Tensor) -> None:
+        self.shares.append(Share(Pending(key, (tensor.numel(),), tensor.dtype, tensor.detach), tuple(tensor.shape), 0))
+
+
+def _gradient(slot: Slot) -> torch.Tensor:
+    gradient = slot.gradient()
+    assert gradient is not None
+    return gradient
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Functions and objects in a group come from the script, which will give them again."""
+
+    def is_plain(value: Any) -> bool:
+        encoder = Encoder()
+        try:
+            encoder.encode(value)
+        except CheckpointError:
+            return False
+        return not encoder.pickled
+
+    return {key: value for key, value in group.items() if key not in ("params", "param_names") and is_plain(value)}
+
+
+def _scheduler_state(scheduler: Any) -> dict[str, Any] | None:
+    if not hasattr(scheduler, "state_dict"):
+        return None
+    return {"class": type(scheduler).__name__, "state": scheduler.state_dict()}

@@ -1,0 +1,122 @@
+"""Saving and loading, as the engine does them."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardwise.checkpoint.export import write_state_dict
+from shardwise.checkpoint.live import Live
+from shardwise.checkpoint.load import LoadOptions, load
+from shardwise.checkpoint.load_model import Change, warn_once
+from shardwise.checkpoint.save import SaveOptions, Saver
+from shardwise.checkpoint.stored import Checkpoint
+from shardwise.checkpoint.together import together
+from shardwise.config.schema import Config
+from shardwise.engine import progress
+from shardwise.engine.backward import BackwardDriver
+from shardwise.errors import UsageError
+from shardwise.optim.window import Window
+from shardwise.precision.policy import Precision
+from shardwise.sharding.model import ShardedModel
+
+if TYPE_CHECKING:
+    from shardwise.engine.engine import Engine
+
+
+class Checkpoints:
+    def __init__(self, sharded: ShardedModel, config: Config) -> None:
+        self._sharded = sharded
+        self._config = config
+        self.saver = Saver(timedelta(seconds=config.shardwise.timeout_seconds))
+
+    def save(
+        self,
+        engine: "Engine",
+        root: str | os.PathLike[str],
+        tag: object,
+        client_state: Mapping[str, Any] | None,
+        *,
+        save_latest: bool,
+        exclude_frozen: bool,
+    ) -> None:
+        config, sharded = self._config, self._sharded
+        live, driver = self._meet(engine, "save_checkpoint")
+        used = torch.tensor([slot.index in slot.buffer.gradients.used for slot in live.names], device="cpu")
+        anywhere = sharded.agreement.share(used).any(dim=0).tolist() if len(used) else []
+        options = SaveOptions(
+            save_latest=bool(save_latest),
+            exclude_frozen=bool(exclude_frozen),
+            node_local=config.checkpoint.use_node_local_storage,
+            background=config.shardwise.background_save,
+            keep_last=config.shardwise.keep_last_checkpoints,
+        )
+        self.saver.save(
+            live,
+            root,
+            f"global_step{engine.global_steps}" if tag is None else str(tag),
+            options,
+            client_state,
+            progress.records_of(engine, driver),
+            stage=config.zero_optimization.stage,
+            step=engine.global_steps,
+            with_gradients={name for name, has_one in zip(live.names.values(), anywhere, strict=True) if has_one},
+        )
+
+    def load(
+        self,
+        engine: "Engine",
+        root: str | os.PathLike[str],
+        tag: object,
+        options: LoadOptions,
+        custom_load_fn: Callable[..., Any] | None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        live, driver = self._meet(engine, "load_checkpoint")
+        self.saver.wait()
+
+        def plan(checkpoint: Checkpoint, rank: int) -> list[Change]:
+            changes = list(progress.plan_counters(engine, checkpoint, rank)) if options.progress else []
+            if driver:  # gradients so far are those of other weights
+                changes += [
+                    self._sharded.clear_gradients,
+                    functools.partial(setattr, driver.optimizer, "window", Window()),
+                ]
+            if driver and options.optimizer:
+                changes += progress.plan_updates(engine, driver, live, checkpoint, rank)
+            return changes
+
+        return load(live, root, None if tag is None else str(tag), options, plan, custom_load_fn)
+
+    def save_16bit_model(self, engine: "Engine", path: Path, *, exclude_frozen: bool) -> bool:
+        if engine.zero_optimization_stage() == 3 and not engine.zero_gather_16bit_weights_on_model_save():
+            warn_once(f"{path} was not written: stage 3 needs stage3_gather_16bit_weights_on_model_save for that")
+            return False
+        if engine.zero_optimization_stage() < 3:  # nothing to gather, so scripts may call it on rank 0 alone
+            if engine.global_rank == 0:
+                write_state_dict(engine.module_state_dict(exclude_frozen), path)
+            return True
+        state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen)
+        write = (lambda: None) if state is None else functools.partial(write_state_dict, state, path)
+        together(self._sharded.agreement, f"{path} was not written", write)
+        return True
+
+    def _meet(self, engine: "Engine", call: str) -> tuple[Live, BackwardDriver | None]:
+        """Afterwards, all gradients so far lie reduced beside the masters."""
+        self._sharded.check_open()
+        driver = self._sharded.driver
+        if engine.optimizer is None:
+            self._sharded.meet(call)
+            return Live(engine.module, self._sharded, None, None), None
+        if not isinstance(driver, BackwardDriver):
+            raise UsageError(f"{call} needs the optimizer's state, which destroy has freed")
+        engine.optimizer.meet(call)
+        precision = Precision.from_config(self._config, engine.device)
+        moments = (precision.moments or torch.float32) if precision.half_masters else None
+        stand_ins = [(row.master, row.slot) for row in engine.optimizer.rows]
+        return Live(
+            engine.module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, stand_ins, moments
+        ), driver
