@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(["fp32", "float32", "float"], "float32"),
@@ -59,7 +59,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), AS_NUMBER]
 PositiveAmount = Annotated[float, Field(gt=0, allow_inf_nan=False), AS_NUMBER]
 AmountOrInfinity = Annotated[float, Field(ge=0), AS_NUMBER]
 # "auto" formulas give fractions, such as 0.9 x hidden size squared.
-ElementCount = Annotated[int, Field(ge=0, json_schema_extra={"type": "number"}), BeforeValidator(_rounded)]
+ElementCount = Annotated[int, Field(ge=0), BeforeValidator(_rounded), WithJsonSchema({"type": "number", "minimum": 0})]
 DtypeName = Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dtype_name)]
 HalfName = Annotated[Literal["float16", "bfloat16"], BeforeValidator(_dtype_name)]
 PathName = Annotated[str, BeforeValidator(_path), AfterValidator(_usable_path)]

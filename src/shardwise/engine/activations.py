@@ -78,7 +78,8 @@ class Recomputation:
 
     def install(self, model: nn.Module, platform: Platform) -> None:
         for part in self._able:
-            part.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+            enable: Any = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
         for block in self._blocks:
             platform.wrap(block, "forward", _checkpointed)
         if self._settings.cpu_checkpointing:

@@ -1,0 +1,107 @@
+"""Activation checkpointing and `compile` change no number."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+import transformers
+from ranks import run_ranks
+from torch import nn
+from torch._dynamo.backends.debugging import aot_eager
+from twin import STAGES, Mlp, assert_trains_like_twin, config_for, engine_for, inputs, plain_loss, seeded
+
+import shardwise
+
+RECOMPUTE = {"recompute_activations": True}
+
+
+def _count_calls(module):
+    calls = []
+    module.register_forward_pre_hook(lambda module, _: calls.append(module))
+    return lambda: calls.count(module)  # the twin is a copy, and shares the hook
+
+
+class Checkpointed(Mlp):
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = shardwise.checkpointing.checkpoint(lambda block, debug: debug + block(debug), block, debug=x)
+        return self.last(x)
+
+
+def _llama_loss(model, rank, batch):
+    tokens = (inputs(rank, batch).abs() * 5).long() % 20
+    return model(tokens, labels=tokens).loss
+
+
+def _recompute():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 20}
+    for stage in STAGES:
+        for build, options in ((Checkpointed, {}), (Mlp, RECOMPUTE)):
+            calls = _count_calls((model := seeded(build)).blocks[1][0])
+            config = config_for(stage, shardwise=options, activation_checkpointing={"cpu_checkpointing": stage > 1})
+            assert_trains_like_twin(model, config, steps=2)
+            assert calls() == 4
+    for on_host in (False, True):
+        model = seeded(transformers.LlamaForCausalLM, transformers.LlamaConfig(num_hidden_layers=3, **sizes))
+        calls = _count_calls(model.model.layers[0].self_attn)
+        config = config_for(3, shardwise=RECOMPUTE, activation_checkpointing={"cpu_checkpointing": on_host})
+        assert_trains_like_twin(model, config, _llama_loss, steps=2)
+        assert calls() == 4
+    with pytest.raises(shardwise.ConfigError, match="finds no blocks"):
+        engine_for(nn.Sequential(nn.Sequential(nn.BatchNorm1d(2))), config_for(0, shardwise=RECOMPUTE))
+
+
+def test_checkpointed_blocks_run_twice_and_train_the_same():
+    run_ranks(2, _recompute)
+
+
+def _inputs_go_to_the_host():
+    packed = []
+
+    @contextlib.contextmanager
+    def save_on_cpu(_pinned):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor) or tensor, lambda x: x):
+            yield
+
+    def inputs_moved(model):
+        packed.clear()
+        plain_loss(model, 0, 0)
+        return sum(tensor.shape == (4, 13) for tensor in packed)
+
+    torch.autograd.graph.save_on_cpu = save_on_cpu  # without a GPU, the real one leaves no trace
+    block = {"activation_checkpointing": {"cpu_checkpointing": True}}
+    assert inputs_moved(engine_for(Checkpointed(), config_for(3, **block))) == 3
+    assert inputs_moved(Checkpointed()) == 0 and not shardwise.checkpointing.is_configured()
+    shardwise.checkpointing.configure(None, deepspeed_config=block)
+    assert inputs_moved(Checkpointed()) == 3 and shardwise.checkpointing.is_configured()
+
+
+def test_cpu_checkpointing_comes_from_the_engine_or_from_configure():
+    run_ranks(1, _inputs_go_to_the_host)
+
+
+def _compile(stage):
+    # torch.compile causes this warning and hides it, which does not work where warnings are errors.
+    warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+    graphs = []
+
+    def backend(graph, example):
+        graphs.append(graph)
+        return aot_eager(graph, example)
+
+    torch._dynamo.register_backend(backend, "counting")
+    assert_trains_like_twin(seeded(Mlp), config_for(stage, compile={"enabled": False, "backend": "counting"}), steps=1)
+    assert not graphs
+    # More blocks than torch will compile one function for.
+    config = config_for(stage, compile={"disable": False, "backend": "counting", "fullgraph": True})
+    engine, twin = assert_trains_like_twin(seeded(Mlp, depth=10 if stage == 3 else 2), config)
+    assert any("linear" in graph.code for graph in graphs) and len(graphs) <= 4
+    with torch.no_grad():
+        torch.testing.assert_close(engine(inputs(0, 9)), twin.model(inputs(0, 9)))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_compiled_units_train_the_same(stage):
+    run_ranks(2, _compile, stage)
