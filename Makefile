@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: env test lint format
+.PHONY: env demo test lint format
 
 env: $(INSTALLED)
 
@@ -11,6 +11,12 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e ".[hf]"
 	touch $@
+
+demo: env
+	$(BIN)/python examples/demo_data.py build/demo
+	$(BIN)/shardwise finetune --model distilbert/distilgpt2 --config examples/demo_config.json --nproc 2 \
+		--data build/demo/train.jsonl --eval-data build/demo/held_out.jsonl \
+		--batch-size 4 --lr 1e-4 --output build/demo/model --overwrite
 
 test: env
 	$(BIN)/python -m pytest

@@ -1,0 +1,1 @@
+"""`shardwise finetune`: `prepare` checks everything in one process, then `worker` trains on each rank."""

@@ -1,0 +1,1 @@
+"""From the files that people save to examples that all ranks share. Nothing here imports torch."""

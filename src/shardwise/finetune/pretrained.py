@@ -1,0 +1,129 @@
+"""Find a transformers model and its tokenizer, and fit them to the task, without loading weights."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+
+from shardwise.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_USUAL_MAX_LENGTH = 512
+
+
+def model_class(classes: list[str] | None) -> Any:
+    return transformers.AutoModelForSequenceClassification if classes else transformers.AutoModelForCausalLM
+
+
+def empty_model(config: Any, classes: list[str] | None) -> Any:
+    with torch.device("meta"):
+        return model_class(classes).from_config(config, dtype=torch.float32)
+
+
+class Pretrained:
+    def __init__(self, name: str, classes: list[str] | None) -> None:
+        self._name = name
+        if Path(name).is_dir():
+            if not (Path(name) / "config.json").is_file():
+                raise ConfigError(f"the model folder {name} has no config.json")
+        elif Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise ConfigError(f"there is no model folder {name}")
+        with self._loading("the model"):
+            self._config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        self._check_task(classes)
+        with self._loading("the tokenizer of"):
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        self._text_config = self._config.get_text_config()
+        self._fit_tokenizer()
+        self.classes = self._fit_head(classes) if classes else None
+        self.hidden_size: int = getattr(self._text_config, "hidden_size", 1024)
+        self.stored_dtype = str(self._config.dtype).removeprefix("torch.")
+        with self._loading("the model"):
+            self._model = empty_model(self._config, classes)
+
+    def max_length(self, asked: int | None, *, pair: bool) -> int:
+        positions = getattr(self._text_config, "max_position_embeddings", None) or -1
+        limit = min(self._tokenizer.model_max_length, positions if positions > 0 else float("inf"))
+        least = self._tokenizer.num_special_tokens_to_add(pair) + 2
+        if asked and asked > limit:
+            raise ConfigError(f"--max-length is {asked}, but {self._name} takes at most {limit} tokens")
+        if asked and asked < least:
+            raise ConfigError(f"--max-length is {asked}, which leaves no room for text; it must be {least} or more")
+        return asked or int(min(limit, _USUAL_MAX_LENGTH))
+
+    def fetch_weights(self) -> Path:
+        """The folder that holds them. They are downloaded here, so that ranks need no network."""
+        with self._loading("the weights of"):
+            for name in _WEIGHT_FILES:
+                if found := cached_file(self._name, name, _raise_exceptions_for_missing_entries=False):
+                    if name.endswith(".json"):
+                        get_checkpoint_shard_files(self._name, found)
+                    return Path(found).parent.absolute()
+        raise ConfigError(f"{self._name} has no weights: neither model.safetensors nor pytorch_model.bin")
+
+    def save_all_but_weights(self, folder: Path) -> None:
+        self._model.config.architectures = [type(self._model).__name__]
+        self._model.config.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
+        name = "generation_config.json"
+        if self._model.can_generate() and (
+            found := cached_file(self._name, name, _raise_exceptions_for_missing_entries=False)
+        ):
+            (folder / name).write_bytes(Path(found).read_bytes())
+
+    def _check_task(self, classes: list[str] | None) -> None:
+        config, kind = self._config, type(self._config)
+        if getattr(config, "quantization_config", None):
+            raise ConfigError(f"{self._name} is quantised, and cannot be trained; use the full-precision model")
+        if classes and kind not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise ConfigError(f"transformers has no text classifier for {self._name}, a {config.model_type} model")
+        # transformers would build BERT as a causal model, which then reads the word that it is to predict.
+        sees_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        if not classes and (
+            sees_ahead or config.is_encoder_decoder or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        ):
+            raise ConfigError(
+                f"the data has no 'label' column, and {self._name} is not a causal language model; "
+                "to classify, give --label-column"
+            )
+
+    def _fit_tokenizer(self) -> None:
+        tokenizer = self._tokenizer
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes of missing files
+            raise ConfigError(f"{self._name} has no tokenizer files")
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        if tokenizer.pad_token is None:
+            raise ConfigError(f"the tokenizer of {self._name} has no token to pad with")
+
+    def _fit_head(self, classes: list[str]) -> list[str]:
+        config = self._config
+        own = [name for _, name in sorted(config.id2label.items())]
+        if sorted(own) == sorted(classes):  # a head that already knows them keeps its order
+            classes = own
+        config.id2label = dict(enumerate(classes))
+        config.label2id = {name: number for number, name in enumerate(classes)}
+        config.problem_type = "single_label_classification"
+        # A decoder classifies from the last token that is not padding.
+        self._text_config.pad_token_id = self._tokenizer.pad_token_id
+        return classes
+
+    @contextlib.contextmanager
+    def _loading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # transformers, tokenizers and the hub client share no base class
+            cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            raise ConfigError(f"cannot load {what} {self._name}: {cause}") from None

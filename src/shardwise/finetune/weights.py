@@ -1,0 +1,84 @@
+"""Weights into the engine and out of it, without any rank holding them all."""
+
+import json
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors.torch import save_file
+
+from shardwise.construction.weight_files import WeightFiles
+from shardwise.engine.engine import Engine
+from shardwise.engine.initialize import initialize
+from shardwise.errors import ConfigError
+from shardwise.finetune.job import Job
+from shardwise.finetune.pretrained import empty_model, model_class
+from shardwise.state.access import safe_get_full_fp32_param
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_FILE = 2 * 2**30
+
+
+def start_engine(job: Job) -> Engine:
+    config = transformers.AutoConfig.from_pretrained(job.model_files)
+    torch.manual_seed(job.options.seed)
+    model = empty_model(config, job.classes)
+    try:
+        WeightFiles(job.weights, model)
+    except ConfigError as error:
+        if dist.get_rank() == 0:
+            logger.warning("each rank loads the whole model before sharding it, because %s", error)
+        return initialize(model=_load_whole(job, config), config=job.config)[0]
+    return initialize(model=model, config=job.config, weights=job.weights)[0]
+
+
+def _load_whole(job: Job, config: Any) -> Any:
+    """transformers renames and joins tensors, reads pickles, and replaces a head of another size."""
+    try:
+        model, report = model_class(job.classes).from_pretrained(
+            job.weights, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
+        )
+    except Exception as error:  # each file format has its own
+        raise ConfigError(f"cannot load the weights in {job.weights}: {error}") from None
+    new = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    if lacking := [name for name in new if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]:
+        raise ConfigError(f"{job.weights} lacks {len(lacking)} of the model's tensors, such as {lacking[0]}")
+    if new and dist.get_rank() == 0:
+        logger.warning("newly initialised: %s", ", ".join(new))
+    return model
+
+
+def write_weights(engine: Engine, folder: Path) -> None:
+    """The fp32 masters, as transformers saves them. All ranks call it, and rank 0 holds one file at a time."""
+    model: Any = engine.module
+    state = model.state_dict(keep_vars=True)
+    # Of tied names, transformers wants the one that the others point to.
+    names = {id(state[name]): name for name in sorted(state, key=lambda name: name not in model.all_tied_weights_keys)}
+    tensors = {name: tensor for name, tensor in state.items() if names[id(tensor)] == name}
+    shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
+    limit = _LARGEST_FILE
+    if engine.zero_optimization_stage() == 3 and engine.world_size > 1:
+        limit = min(limit, sum(shape.nbytes for shape in shapes.values()) // engine.world_size)
+    split = split_torch_state_dict_into_shards(shapes, max_shard_size=limit)
+    for file, keys in split.filename_to_tensors.items():
+        content = {}
+        for key in keys:
+            tensor = tensors[key]
+            whole = safe_get_full_fp32_param(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
+            if engine.global_rank == 0:
+                content[key] = whole.cpu().contiguous()
+        if engine.global_rank == 0:
+            save_file(content, folder / file, {"format": "pt"})
+            shutil.copymode(folder / "config.json", folder / file)  # safetensors makes it private, whatever the umask
+            with (folder / file).open("rb") as written:
+                os.fsync(written.fileno())
+    if split.is_sharded and engine.global_rank == 0:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -1,0 +1,290 @@
+"""`shardwise finetune` against one plain process. Most tests fork the ranks, to save starting interpreters."""
+
+import json
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from commands import shardwise
+from ranks import run_ranks
+from tiny_pretrained import VOCABULARY, save_pretrained, sentences
+from torch.nn.functional import cross_entropy
+
+from shardwise.errors import ConfigError
+from shardwise.finetune import tasks, worker
+from shardwise.finetune.job import Options
+from shardwise.finetune.prepare import prepare
+
+TRAIN, HELD_OUT = sentences(13, seed=1), sentences(7, seed=2)
+CLASSES = ["cold", "hot", "mild"]
+SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}, "gradient_clipping": 0}
+
+
+def label_of(text):
+    return CLASSES[len(text.split()) % 3]
+
+
+def stage(number):
+    return {"zero_optimization": {"stage": number, "stage3_param_persistence_threshold": 0}}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    save_pretrained(folder / "gpt2", "gpt2")
+    save_pretrained(folder / "gpt2-dropout", "gpt2", dropout=0.2)
+    save_pretrained(folder / "bert", "bert")
+    save_pretrained(folder / "classifier", "bert", id2label=dict(enumerate(reversed(CLASSES))))
+    for name, texts in (("train", TRAIN), ("held_out", HELD_OUT)):
+        (folder / f"{name}.txt").write_text("\n".join(texts))
+        (folder / f"{name}.csv").write_text("text,label\n" + "".join(f"{t},{label_of(t)}\n" for t in texts))
+    return folder
+
+
+def job_for(folder, model, data, config=None, output="out", **flags):
+    scratch = Path(tempfile.mkdtemp(dir=folder))
+    if config is not None:
+        (scratch / "ds.json").write_text(json.dumps(config))
+        flags["config"] = str(scratch / "ds.json")
+    return prepare(Options(str(model), data, folder / output, **flags), scratch)
+
+
+def finetune(*args, signal_at=None, **flags):
+    """Returns the training examples of each step, over all ranks."""
+    job = job_for(*args, **flags)
+    steps = {}
+    for seen in run_ranks(job.nproc, _work, job, signal_at):
+        for step, examples in seen:
+            steps.setdefault(step, []).extend(examples)
+    return [examples for _, examples in sorted(steps.items())]
+
+
+def _work(job, signal_at):
+    """`signal_at` is a step, and whether the model is training. Only the last rank gets the signal."""
+    seen, score = [], worker.Loop._score
+
+    def watched(loop, store, share):
+        engine = loop._engine
+        if engine.training:
+            seen.append((engine.global_steps, share))
+        if (engine.global_steps, engine.training) == signal_at and engine.global_rank == job.nproc - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return score(loop, store, share)
+
+    worker.Loop._score = watched
+    assert worker.work(job) == (signal_at is None)
+    return seen
+
+
+def plain_loss(model, texts):
+    """One text at a time, with no padding. Also how many of them are classified rightly."""
+    logits, targets = [], []
+    for text in texts:
+        ids = [VOCABULARY[word] for word in text.split()]
+        if model.can_generate():
+            logits.append(model(torch.tensor([ids])).logits[0])
+            targets += [*ids[1:], VOCABULARY["<end>"]]
+        else:
+            logits.append(model(torch.tensor([ids])).logits)
+            targets.append(model.config.label2id[label_of(text)])
+    logits, targets = torch.cat(logits), torch.tensor(targets)
+    return cross_entropy(logits, targets), int((logits.argmax(1) == targets).sum())
+
+
+def train_plainly(model, steps):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for examples in steps:
+        optimizer.zero_grad()
+        plain_loss(model, [TRAIN[example] for example in examples])[0].backward()
+        optimizer.step()
+
+
+def load(folder, kind=transformers.AutoModelForCausalLM):
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+def assert_same_weights(model, expected, atol=1e-5):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=atol, rtol=0)
+
+
+def metrics_in(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+@pytest.mark.parametrize(("nproc", "number", "accumulation"), [(1, 0, 4), (2, 1, 2), (3, 2, 1), (3, 3, 2), (2, 0, 1)])
+def test_language_modelling_matches_plain_pytorch_token_for_token(tmp_path, files, nproc, number, accumulation):
+    config = {**SGD, **stage(number), "gradient_accumulation_steps": accumulation}
+    flags = {"nproc": nproc, "batch_size": 2, "epochs": 2, "eval_data": files / "held_out.txt"}
+    steps = finetune(tmp_path, files / "gpt2", files / "train.txt", config, **flags)
+    order = [example for examples in steps for example in examples]
+    assert sorted(order[:13]) == sorted(order[13:]) == list(range(13)) and order[:13] != order[13:]
+    assert len(steps[0]) == 2 * nproc * accumulation
+
+    plain, metrics = load(files / "gpt2"), metrics_in(tmp_path / "out")
+    assert metrics["evaluations"][0]["loss"] == pytest.approx(plain_loss(plain, HELD_OUT)[0].item(), abs=1e-5)
+    train_plainly(plain, steps)
+    assert_same_weights(load(tmp_path / "out"), plain)
+    assert metrics["eval_loss"] == pytest.approx(plain_loss(plain, HELD_OUT)[0].item(), abs=1e-5)
+    assert [evaluation["step"] for evaluation in metrics["evaluations"]] == [0, len(steps) // 2, len(steps)]
+    assert (metrics["train_examples"], metrics["eval_examples"]) == (26, 7)
+
+
+def test_classification_matches_plain_pytorch_and_keeps_a_trained_heads_order(tmp_path, files, caplog):
+    held_out = tmp_path / "held_out.csv"
+    held_out.write_text((files / "held_out.csv").read_text() + "w1,frozen\n")
+    flags = {"nproc": 3, "batch_size": 2, "eval_data": held_out}
+    steps = finetune(tmp_path, files / "classifier", files / "train.csv", SGD | stage(3), **flags)
+    plain = load(files / "classifier", transformers.AutoModelForSequenceClassification)
+    plain.config.label2id = {name: number for number, name in plain.config.id2label.items()}
+    train_plainly(plain, steps)
+    assert_same_weights(load(tmp_path / "out", transformers.AutoModelForSequenceClassification), plain)
+    loss, correct = plain_loss(plain, HELD_OUT)
+    metrics = metrics_in(tmp_path / "out")
+    assert (metrics["eval_loss"], metrics["eval_accuracy"]) == pytest.approx((loss.item(), correct / 8), abs=1e-5)
+    assert "only in evaluation" in caplog.text and "'frozen'" in caplog.text
+
+
+def test_the_command_trains_in_fp16_and_its_output_loads_in_a_pipeline(tmp_path, files):
+    rows = "".join(f"w{first};w{second};{CLASSES[second]}\n" for first in range(10, 20) for second in range(3))
+    (tmp_path / "pairs.csv").write_text(f"First;Second;Kind\n{rows}")
+    (tmp_path / "ds.json").write_text(json.dumps({"fp16": {"enabled": True, "initial_scale_power": 8}, **stage(2)}))
+    arguments = "--data pairs.csv --eval-data pairs.csv --text-column first --text-column second --label-column kind"
+    arguments += " --config ds.json --nproc 2 --epochs 20 --batch-size 8 --lr 1e-2 --warmup-steps 3 --output out"
+    status, output = shardwise(tmp_path, "finetune", "--model", files / "bert", *arguments.split())
+    assert status == 0, output
+    last = next(line for line in output.splitlines() if line.startswith("step 40/40"))
+    assert all(part in last for part in ("loss ", "lr 1.00e-02", "loss scale 256", "samples/s", "memory", "left"))
+    assert metrics_in(tmp_path / "out")["eval_accuracy"] == 1
+    classify = transformers.pipeline("text-classification", str(tmp_path / "out"))
+    assert [classify({"text": "w11", "text_pair": f"w{number}"})["label"] for number in range(3)] == CLASSES
+
+    status, output = shardwise(tmp_path, "finetune", "--model", files / "bert", *arguments.split())
+    assert status == 1 and len(output.splitlines()) == 1 and "--overwrite" in output
+
+
+def _work_without_the_whole_model(job):
+    def refuse(*_, **__):
+        raise AssertionError("from_pretrained loads the whole model")
+
+    transformers.PreTrainedModel.from_pretrained = refuse
+    worker.work(job)
+
+
+def test_stage_3_neither_loads_nor_writes_the_model_whole(tmp_path, files):
+    job = job_for(tmp_path, files / "gpt2", files / "train.txt", stage(3), nproc=2, max_steps=1)
+    run_ranks(2, _work_without_the_whole_model, job)
+    sizes = [path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")]
+    assert max(sizes) < 0.6 * sum(sizes)
+    assert transformers.pipeline("text-generation", str(tmp_path / "out"))("w1", max_new_tokens=2)
+
+
+@pytest.mark.parametrize("kind", ["pickled", "mixtral"])
+def test_weights_that_cannot_be_read_by_name_go_through_transformers(tmp_path, files, kind):
+    model = tmp_path / kind
+    if kind == "pickled":
+        shutil.copytree(files / "gpt2", model, ignore=shutil.ignore_patterns("*.safetensors"))
+        torch.save(load(files / "gpt2").state_dict(), model / "pytorch_model.bin")
+    else:
+        save_pretrained(model, kind)
+    steps = finetune(tmp_path, model, files / "train.txt", SGD | stage(3), nproc=2, batch_size=3)
+    plain = load(model)
+    train_plainly(plain, steps)
+    assert_same_weights(load(tmp_path / "out"), plain)
+
+
+def test_a_head_of_another_size_is_replaced_and_a_decoder_can_classify(tmp_path, files):
+    (tmp_path / "two.jsonl").write_text('{"text": "w1 w2", "label": 10}\n{"text": "w2", "label": 9}\n')
+    for model in ("classifier", "gpt2"):
+        finetune(tmp_path, files / model, tmp_path / "two.jsonl", SGD, output=model)
+        assert load(tmp_path / model, transformers.AutoModelForSequenceClassification).config.id2label == {
+            0: "9",
+            1: "10",
+        }
+
+
+def test_a_short_run_evaluates_once_counts_cut_texts_and_replaces_only_its_own_files(tmp_path, files):
+    arguments = (tmp_path, files / "gpt2", files / "train.txt")
+    finetune(*arguments, SGD | stage(3), nproc=2)
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    flags = {"epochs": 9, "max_steps": 3, "max_length": 6, "eval_data": files / "held_out.txt", "overwrite": True}
+    steps = finetune(*arguments, SGD, **flags)
+    metrics = metrics_in(tmp_path / "out")
+    assert [evaluation["step"] for evaluation in metrics["evaluations"]] == [3]
+    cut = [example for examples in steps for example in examples if len(TRAIN[example].split()) + 1 >= 6]
+    assert metrics["train_examples_at_max_length"] == len(cut) > 0
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {*metrics["files"], "metrics.json", "notes.txt"}
+
+
+def test_texts_are_cut_at_max_length_without_an_end_token(files):
+    class Recorder:
+        device = "cpu"
+
+        def __call__(self, input_ids, **_):
+            self.ids = input_ids.tolist()
+            return transformers.modeling_outputs.CausalLMOutput(logits=torch.zeros(*input_ids.shape, 32))
+
+        def texts(self, example):
+            return [["w0 w1 w2 w3 w4", "w0 <end>"][example]]
+
+    tokenizer, recorder = transformers.AutoTokenizer.from_pretrained(files / "gpt2", pad_token="<end>"), Recorder()
+    score = tasks.LanguageModelling(tokenizer, 4).score(recorder, recorder, [0, 1])
+    assert (recorder.ids, score.targets) == ([[3, 4, 5, 6], [3, 1, 1, 1]], 4)
+
+
+def test_auto_values_come_from_the_flags_and_the_model(tmp_path, files, caplog):
+    auto = "auto"
+    config = {
+        "fp16": {"enabled": auto},
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.5, "betas": auto, "eps": auto, "weight_decay": auto}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": auto, "total_num_steps": auto}},
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": auto},
+        "train_batch_size": 12,
+        "train_micro_batch_size_per_gpu": auto,
+        "gradient_accumulation_steps": auto,
+    }
+    flags = {"nproc": 2, "batch_size": 3, "lr": 0.01, "warmup_steps": 4, "epochs": 5}
+    filled = job_for(tmp_path, files / "gpt2", files / "train.txt", config, **flags).config
+    assert filled["optimizer"]["params"] == {"lr": 0.01, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0}
+    assert filled["scheduler"]["params"] == {"warmup_max_lr": 0.01, "warmup_num_steps": 4, "total_num_steps": 10}
+    assert (filled["train_micro_batch_size_per_gpu"], filled["gradient_accumulation_steps"]) == (3, 2)
+    assert filled["zero_optimization"]["reduce_bucket_size"] == 256 and filled["fp16"]["enabled"] is False
+    assert "in place of the config's 0.5" in caplog.text
+
+    filled = job_for(tmp_path, files / "gpt2", files / "train.txt", config | {"train_batch_size": 36}, nproc=2).config
+    assert (filled["train_micro_batch_size_per_gpu"], filled["scheduler"]["params"]["warmup_max_lr"]) == (6, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"data": "missing.csv"}, "missing.csv: there is no such file"),
+        ({"eval_data": "missing.csv"}, "missing.csv: there is no such file"),
+        ({"label_column": "kind"}, "no column 'kind'; the columns are 'text', 'label'"),
+        ({"model": "missing"}, "no model folder"),
+        ({"model": "."}, "has no config.json"),
+        ({"data": "train.txt"}, "not a causal language model"),
+        ({"max_length": 25}, "at most 24 tokens"),
+        ({"without": "tokenizer*"}, "tokenizer"),
+        ({"without": "*.safetensors"}, "has no weights"),
+        ({"config": {"train_batch_size": 7}, "nproc": 2}, "train_batch_size"),
+        ({"config": {"optimizer": {"type": "Nonesuch"}}}, "Nonesuch"),
+        ({"config": {"scheduler": {"type": "OneCycle"}}, "lr": 0.1}, "--lr would have no effect"),
+        ({"output": "file/out"}, "cannot write to"),
+        ({"output": "model"}, "already holds config.json"),
+    ],
+)
+def test_bad_input_is_refused_before_any_rank_starts(tmp_path, files, change, cause):
+    flags = {"model": "bert", "data": "train.csv", "without": "nothing", **change}
+    flags |= {key: files / flags[key] for key in ("model", "data", "eval_data") if key in flags}
+    shutil.copytree(files / "bert", tmp_path / "model", ignore=shutil.ignore_patterns(flags.pop("without")))
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError) as error:
+        job_for(tmp_path, **flags | ({"model": tmp_path / "model"} if "without" in change else {}))
+    assert cause in str(error.value) and not (tmp_path / "out").exists()
