@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from commands import shardwise
+from commands import Command, shardwise
 from ranks import run_ranks
 from tiny_pretrained import VOCABULARY, save_pretrained, sentences
 from torch.nn.functional import cross_entropy
@@ -288,3 +289,58 @@ def test_bad_input_is_refused_before_any_rank_starts(tmp_path, files, change, ca
     with pytest.raises(ConfigError) as error:
         job_for(tmp_path, **flags | ({"model": tmp_path / "model"} if "without" in change else {}))
     assert cause in str(error.value) and not (tmp_path / "out").exists()
+
+
+FP16 = {
+    "fp16": {"enabled": True, "initial_scale_power": 17, "loss_scale_window": 3, "hysteresis": 1},
+    "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}},
+}
+
+
+def test_a_run_stopped_in_training_and_in_evaluation_resumes_bit_for_bit(tmp_path, files):
+    arguments = (tmp_path, files / "gpt2-dropout", files / "train.txt", FP16 | stage(3))
+    flags = {"nproc": 2, "batch_size": 2, "epochs": 3, "lr": 0.01, "warmup_steps": 3}
+    flags["eval_data"] = files / "held_out.txt"
+    whole = finetune(*arguments, output="whole", **flags)
+    steps = finetune(*arguments, signal_at=(5, True), **flags)
+    assert len(steps) == 6 and not (tmp_path / "out" / "metrics.json").exists()
+    with pytest.raises(ConfigError, match="unfinished run; give --resume"):
+        job_for(*arguments, **flags)
+    with pytest.raises(ConfigError, match="--seed is not what that run had"):
+        job_for(*arguments, resume=True, seed=1, **flags)
+    with pytest.raises(ConfigError, match="the training data is not what that run had"):
+        job_for(tmp_path, files / "gpt2-dropout", files / "held_out.txt", FP16, resume=True, **flags)
+    steps += finetune(*arguments, resume=True, signal_at=(8, False), **flags)
+    steps += finetune(*arguments, resume=True, save_every=1, **flags)
+
+    assert steps == whole
+    assert_same_weights(load(tmp_path / "out"), load(tmp_path / "whole"), atol=0)
+    resumed, expected = metrics_in(tmp_path / "out"), metrics_in(tmp_path / "whole")
+    for name in ("steps", "skipped_steps", "train_examples", "epoch_losses", "evaluations"):
+        assert resumed[name] == expected[name]
+    assert 0 < resumed["skipped_steps"] < 6
+    assert len(list((tmp_path / "out" / "checkpoints").glob("global_step*"))) == 2
+
+
+def test_a_run_resumes_on_other_rank_counts_and_stages_with_the_same_steps(tmp_path, files):
+    arguments, flags = (tmp_path, files / "gpt2", files / "train.txt"), {"batch_size": 2, "epochs": 2, "resume": True}
+    steps = finetune(*arguments, SGD | stage(3), nproc=2, signal_at=(1, True), **flags)
+    steps += finetune(*arguments, SGD | stage(1), nproc=3, signal_at=(4, True), **flags)
+    steps += finetune(*arguments, SGD | stage(2), nproc=1, **flags)
+    assert [len(examples) for examples in steps] == [4, 4, 4, 1] * 2
+    assert sorted(example for examples in steps for example in examples) == sorted([*range(13)] * 2)
+    plain = load(files / "gpt2")
+    train_plainly(plain, steps)
+    assert_same_weights(load(tmp_path / "out"), plain)
+
+
+def test_ctrl_c_on_the_command_saves_a_checkpoint(tmp_path, files):
+    arguments = ["--model", files / "gpt2", "--data", files / "train.txt", "--nproc", 2, "--epochs", 10**6]
+    with Command(tmp_path, "finetune", *arguments, "--output", "out") as job:
+        job.wait_for("step 1/")
+        ranks = job.process.children()
+        job.process.send_signal(signal.SIGINT)
+        assert job.wait() == 130
+    assert not any(rank.is_running() for rank in ranks) and "Traceback" not in job.output
+    step = re.search(r"stopped after step (\d+)", job.output)[1]
+    assert (tmp_path / "out" / "checkpoints" / "latest").read_text().strip() == f"global_step{step}"

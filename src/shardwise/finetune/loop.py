@@ -18,8 +18,6 @@ from shardwise.finetune.output import Output
 from shardwise.finetune.progress import Progress
 from shardwise.finetune.tasks import Score, Task
 
-_CHECKPOINTS_KEPT = 2
-
 
 @dataclass
 class Record:

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 from shardwise.config.reading import read_config
-from shardwise.config.validation import validate_config
 from shardwise.errors import ConfigError
 from shardwise.finetune.data.columns import Columns
 from shardwise.finetune.data.files import DataFile
@@ -14,7 +13,6 @@ from shardwise.finetune.data.labels import class_names
 from shardwise.finetune.data.store import Store
 from shardwise.finetune.job import EXAMPLES_PER_STEP, Job, Options
 from shardwise.finetune.output import Output
-from shardwise.finetune.settings import settle
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +38,7 @@ def prepare(options: Options, scratch: Path) -> Job:
     classes = class_names(train, evaluation) if columns.label else None
 
     from shardwise.finetune.pretrained import Pretrained  # these take seconds to import
+    from shardwise.finetune.settings import settle
     from shardwise.launch.torchrun import rank_count
 
     nproc = rank_count(options.nproc)
@@ -54,7 +53,6 @@ def prepare(options: Options, scratch: Path) -> Job:
         stored_dtype=model.stored_dtype,
         examples_per_step=saved.get(EXAMPLES_PER_STEP),
     )
-    _try_out(config, nproc)
     weights, model_files = model.fetch_weights(), scratch / "model"
     model.save_all_but_weights(model_files)
     job = Job(
@@ -74,18 +72,3 @@ def prepare(options: Options, scratch: Path) -> Job:
         flush=True,
     )
     return job
-
-
-def _try_out(config: dict[str, object], nproc: int) -> None:
-    """Raise now what `initialize` would raise on every rank."""
-    import torch
-
-    from shardwise.optim.from_config import build_optimizer, build_scheduler
-    from shardwise.sharding.layout import placement_for
-
-    settings = validate_config(config, quiet=True)
-    placement_for(settings.zero_optimization, nproc)
-    assert settings.optimizer
-    optimizer = build_optimizer(settings.optimizer, [torch.nn.Parameter(torch.zeros(2, 2))])
-    if settings.scheduler:
-        build_scheduler(settings.scheduler, optimizer)

@@ -6,16 +6,24 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from shardwise.config.auto import fill_auto
+import torch
+
+from shardwise.config.auto import ACCUMULATION, BATCH_KEYS, MICRO, TOTAL, Caller, fill_auto
 from shardwise.config.batch import solve_batch_sizes
-from shardwise.config.validation import validate_config
+from shardwise.config.schema import Config
+from shardwise.config.validation import review_config
 from shardwise.errors import ConfigError
 from shardwise.finetune.job import Options, Plan
+from shardwise.optim.from_config import build_optimizer, build_scheduler
+from shardwise.sharding.layout import placement_for
 
 logger = logging.getLogger(__name__)
 
-_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _RATE, _PEAK, _WARMUP = "optimizer.params.lr", "scheduler.params.warmup_max_lr", "scheduler.params.warmup_num_steps"
+_KEEP = "shardwise.keep_last_checkpoints"
+# The last step of an epoch can leave a rank idle, and the loop leaves the counting of micro-batches to the engine.
+_ALWAYS_ON = ("shardwise.rank_agreement", "managed_gradient_accumulation")
+_CHECKPOINTS_KEPT = 2
 _USUAL_MICRO_BATCH = 8
 _USUAL_RATE = 5e-5
 
@@ -33,16 +41,19 @@ def settle(
     """A resumed run gives `examples_per_step`, which then holds on any number of ranks."""
     config = copy.deepcopy(dict(given))
     if options.batch_size:
-        _override(config, _MICRO, options.batch_size, "--batch-size")
+        _override(config, MICRO, options.batch_size, "--batch-size")
     _apply_rate_flags(config, options)
-    if _get(config, "shardwise.rank_agreement") is False:  # the last step of an epoch can leave a rank idle
-        _override(config, "shardwise.rank_agreement", True, "finetune")
-    config = {
-        key: value for key, value in config.items() if key not in (_TOTAL, _MICRO, _ACCUMULATION) or _is_set(value)
-    }
-    examples_per_step = _settle_batch(config, nproc, examples_per_step)
-    plan = _plan(options, examples, examples_per_step)
-    return fill_auto(config, _auto_values(config, plan, hidden_size, stored_dtype)), plan
+    for key in _ALWAYS_ON:
+        if _get(config, key) is not None:
+            _override(config, key, True, "finetune")
+    if _get(config, _KEEP) is None:
+        _override(config, _KEEP, _CHECKPOINTS_KEPT, "finetune")
+    plan = _plan(options, examples, _settle_batch(config, nproc, examples_per_step))
+    ours = {_WARMUP: 0, "scheduler.params.total_num_steps": plan.steps}
+    config = fill_auto(config, ours if _is_set(_get(config, _PEAK)) else {**ours, _RATE: _USUAL_RATE})
+    review = review_config(config, Caller(world_size=nproc, hidden_size=hidden_size, dtype=stored_dtype))
+    _try_out(review.accept(quiet=True), nproc)
+    return fill_auto(config, review.resolved), plan
 
 
 def _apply_rate_flags(config: dict[str, Any], options: Options) -> None:
@@ -66,19 +77,22 @@ def _apply_rate_flags(config: dict[str, Any], options: Options) -> None:
 
 
 def _settle_batch(config: dict[str, Any], nproc: int, examples_per_step: int | None) -> int:
-    sizes = validate_config({key: config[key] for key in (_TOTAL, _MICRO, _ACCUMULATION) if key in config}, quiet=True)
+    for key in BATCH_KEYS:
+        if not _is_set(config.get(key)):
+            config.pop(key, None)
+    sizes = review_config({key: value for key, value in config.items() if key in BATCH_KEYS}).accept(quiet=True)
     total, micro = sizes.train_batch_size, sizes.train_micro_batch_size_per_gpu
     if examples_per_step:
         share = math.ceil(examples_per_step / nproc)
-        config[_MICRO] = micro = min(share, micro or _USUAL_MICRO_BATCH)
-        config[_ACCUMULATION] = math.ceil(share / micro)
-        config.pop(_TOTAL, None)
+        config[MICRO] = micro = min(share, micro or _USUAL_MICRO_BATCH)
+        config[ACCUMULATION] = math.ceil(share / micro)
+        config.pop(TOTAL, None)
         return examples_per_step
     if not micro and not (total and sizes.gradient_accumulation_steps):
         share = total // nproc if total else 0
         micro = max(size for size in range(1, _USUAL_MICRO_BATCH + 1) if share % size == 0)
-    batch = solve_batch_sizes(sizes.model_copy(update={_MICRO: micro}), nproc)
-    config.update({_TOTAL: batch.total, _MICRO: batch.micro, _ACCUMULATION: batch.accumulation})
+    batch = solve_batch_sizes(sizes.model_copy(update={MICRO: micro}), nproc)
+    config.update({TOTAL: batch.total, MICRO: batch.micro, ACCUMULATION: batch.accumulation})
     return batch.total
 
 
@@ -89,33 +103,17 @@ def _plan(options: Options, examples: int, examples_per_step: int) -> Plan:
     return Plan(examples_per_step, per_epoch, steps, cut_short=steps < epochs * per_epoch)
 
 
-def _auto_values(config: Mapping[str, Any], plan: Plan, hidden_size: int, stored_dtype: str) -> dict[str, Any]:
-    rate = next((value for key in (_RATE, _PEAK) if _is_set(value := _get(config, key))), _USUAL_RATE)
-    switches = ("fp16.enabled", "bf16.enabled", "bfloat16.enabled", "torch_autocast.enabled", "amp.enabled")
-    half = None if any(str(_get(config, key)).lower() == "true" for key in switches) else stored_dtype
-    return {
-        **dict.fromkeys(switches, False),
-        "fp16.enabled": half == "float16",
-        "bf16.enabled": half == "bfloat16",
-        "bfloat16.enabled": half == "bfloat16",
-        "gradient_clipping": 1.0,
-        _RATE: rate,
-        "optimizer.params.betas": [0.9, 0.999],
-        "optimizer.params.eps": 1e-8,
-        "optimizer.params.weight_decay": 0.0,
-        _PEAK: rate,
-        _WARMUP: 0,
-        "scheduler.params.warmup_min_lr": 0.0,
-        "scheduler.params.warmup_min_ratio": 0.0,
-        "scheduler.params.total_num_steps": plan.steps,
-        "zero_optimization.reduce_bucket_size": hidden_size**2,
-        "zero_optimization.stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
-        "zero_optimization.stage3_param_persistence_threshold": 10 * hidden_size,
-    }
+def _try_out(settings: Config, nproc: int) -> None:
+    """Raise now what `initialize` would raise on every rank."""
+    placement_for(settings.zero_optimization, nproc)
+    assert settings.optimizer
+    optimizer = build_optimizer(settings.optimizer, [torch.nn.Parameter(torch.zeros(2, 2))])
+    if settings.scheduler:
+        build_scheduler(settings.scheduler, optimizer)
 
 
 def _is_set(value: Any) -> bool:
-    return value is not None and value != "auto"
+    return value is not None and str(value).strip().lower() != "auto"
 
 
 def _get(config: Any, key: str) -> Any:
