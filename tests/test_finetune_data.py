@@ -44,7 +44,7 @@ def read(folder, name, content, columns=Columns()):  # noqa: B008
         ("a.csv", table() + "\ufefftext,label\n", "skipped 1 row(s) repeating the header (first: line 7)"),
         ("a.csv", 'Survey, "May\n;\n' + table(delimiter=";"), "skipped 2 row(s) above the header (first: line 1)"),
         ("a.csv", table(header=(" TEXT", "Label\xa0")), ""),
-        ("a.csv", table(header=("review", "label")), ""),
+        ("a.csv", table([(text, f"{int(label):.2E}") for text, label in ROWS]), ""),
         ("a.csv", table([(n, b, a, "") for n, (a, b) in enumerate(ROWS)], ("", "label", "text", "")), ""),
         ("a.csv", table([(text, f"{label}.0") for text, label in ROWS]), ""),
         ("a.tsv", table(delimiter="\t"), ""),
@@ -89,6 +89,8 @@ def test_unlabelled_text_keeps_its_commas_and_indentation(tmp_path):
         ("a.csv", table().encode() + b"caf\xe9,1\n", "line 7: this is not utf-8"),
         ("a.csv", table().encode("utf-16")[:-1], "damaged"),
         ("a.csv", "Title\nq,a\n1,2\n", "line 2: there is no column 'text', so give --text-column; the columns are 'q'"),
+        ("a.csv", "id,label\n1,2\n", "no column 'text'"),
+        ("a.csv", "text\na\0\n", "line 2: a NUL"),
         ("a.csv", "text,text,label\na,b,c\n", "two columns are named 'text'"),
         ("a.csv", "text,label\n", "holds no examples"),
         ("a.csv", "", "holds no examples"),
@@ -119,7 +121,7 @@ def test_labels_that_cannot_be_meant_are_reported(tmp_path, caplog):
         return Store.write(tmp_path / name, [(["a"], label) for label in labels])
 
     assert class_names(store("cases", "Spam", "spam", "ham"), None) == ["Spam", "ham", "spam"]
-    assert "differ only in case" in caplog.text
+    assert "spelt much alike" in caplog.text
     with pytest.raises(ConfigError, match="two or more"):
         class_names(store("one", "a", "a"), None)
     with pytest.raises(ConfigError, match="none of those in training"):

@@ -1,3 +1,4 @@
+import io
 import math
 import pickle
 import signal
@@ -62,6 +63,8 @@ def command(
         resume=resume,
         overwrite=overwrite,
     )
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name may be beyond the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the scratch folder goes
     with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
         job, job_file = prepare(options, Path(scratch)), Path(scratch) / "job"

@@ -28,9 +28,6 @@ class Columns:
         """The same columns, as this header spells them."""
         label = _find([self.label] if self.label else _USUAL_LABEL, header)
         texts = [_find([name], header) for name in self.texts] or [_find(_USUAL_TEXT, header)]
-        others = [name for name in header if name.strip() and name != label]
-        if not self.texts and texts == [None] and label and len(others) == 1:
-            texts = [others[0]]
         if None in texts or (self.label and not label):
             return None
         return Columns(tuple(filter(None, texts)), None if label in texts and not self.label else label)

@@ -20,6 +20,7 @@ _TEXT = (".txt", ".text", ".md", ".rst", "")
 _RECORDS_SEARCHED_FOR_KEYS = 100
 # Spreadsheets and pandas write 1 as 1.0 or 1,00. Three zeros could be a thousand.
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,](?:0{1,2}|0{4,})")
+_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][+-]\d\d?")
 
 Rows = Iterator[tuple[int, Sequence[Any]]]
 """Each row's line and its values in the wanted columns. A blank row has none."""
@@ -145,7 +146,9 @@ class DataFile:
 
 
 def _label(cell: str) -> str:
-    label = " ".join(unicodedata.normalize("NFC", cell).split())
+    label = " ".join(unicodedata.normalize("NFKC", cell).split())
     if whole := _WHOLE_NUMBER.fullmatch(label):
         return whole[1]
+    if _SCIENTIFIC.fullmatch(label) and float(label).is_integer():
+        return str(int(float(label)))
     return label.lower() if label.lower() in ("true", "false") else label

@@ -23,9 +23,9 @@ def class_names(train: Store, evaluation: Store | None) -> list[str]:
             logger.warning("labels such as %s are taken as classes; there is no regression", _some(names))
     if len(names) > max(20, train.count // 2):
         logger.warning("%d labels for %d examples: is this the right label column?", len(names), train.count)
-    spellings = Counter(name.casefold() for name in names)
-    if alike := [name for name in names if spellings[name.casefold()] > 1]:
-        logger.warning("labels that differ only in case are separate classes: %s", _some(sorted(alike, key=str.lower)))
+    spellings = Counter(map(_loosely, names))
+    if alike := [name for name in names if spellings[_loosely(name)] > 1]:
+        logger.warning("these are separate classes, though spelt much alike: %s", _some(sorted(alike, key=str.lower)))
     if evaluation and (unseen := {name: n for name, n in evaluation.labels.items() if name not in train.labels}):
         if len(unseen) == len(evaluation.labels):
             raise ConfigError(f"the evaluation labels ({_some(unseen)}) are none of those in training ({_some(names)})")
@@ -36,6 +36,10 @@ def class_names(train: Store, evaluation: Store | None) -> list[str]:
             _some(unseen),
         )
     return names
+
+
+def _loosely(name: str) -> str:
+    return name.casefold().rstrip(".")
 
 
 def _some(names: Iterable[str]) -> str:

@@ -41,7 +41,9 @@ class Lines:
         with self.path.open(encoding=self.encoding, errors="surrogateescape") as file:
             try:
                 for number, line in enumerate(file, 1):
-                    if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                    if "\0" in line:
+                        raise self.error(number, "a NUL character; the file is damaged, or is not text")
+                    if not line.isascii() and _UNDECODED.search(line):
                         raise self.error(number, f"this is not {self.encoding} text; save the file as UTF-8")
                     # Files joined end to end have a BOM in the middle, and DOS tools end one with Ctrl-Z.
                     yield number, line.removeprefix("\ufeff").rstrip("\n\x1a")
