@@ -6,13 +6,13 @@ from torch import nn
 import shardwise
 
 config = {  # or the path of a ds_config.json
-    "train_micro_batch_size_per_gpu": 32,
-    "optimizer": {"type": "AdamW", "params": {"lr": 3e-3}},
+    "train_micro_batch_size_per_gpu": 64,
+    "optimizer": {"type": "AdamW", "params": {"lr": 2e-2}},
     "fp16": {"enabled": True, "auto_cast": True, "initial_scale_power": 12},
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
 }
 torch.manual_seed(0)
-points = torch.randn(4096, 2)
+points = torch.randn(2048, 2)
 data = torch.utils.data.TensorDataset(points, (points.norm(dim=1) > 1).long())  # is it outside the unit circle?
 model = nn.Sequential(nn.Linear(2, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 2))
 

@@ -179,10 +179,11 @@ def _work_without_the_whole_model(job):
 
 
 def test_stage_3_neither_loads_nor_writes_the_model_whole(tmp_path, files):
-    job = job_for(tmp_path, files / "gpt2", files / "train.txt", stage(3), nproc=2, max_steps=1)
+    shutil.copytree(files / "gpt2", tmp_path / "out")  # its single file, if left, would be loaded in place of ours
+    job = job_for(tmp_path, files / "gpt2", files / "train.txt", stage(3), nproc=2, max_steps=1, overwrite=True)
     run_ranks(2, _work_without_the_whole_model, job)
     sizes = [path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")]
-    assert max(sizes) < 0.6 * sum(sizes)
+    assert max(sizes) < 0.6 * sum(sizes) and not (tmp_path / "out" / "model.safetensors").exists()
     assert transformers.pipeline("text-generation", str(tmp_path / "out"))("w1", max_new_tokens=2)
 
 
@@ -278,6 +279,7 @@ def test_auto_values_come_from_the_flags_and_the_model(tmp_path, files, caplog):
         ({"config": {"optimizer": {"type": "Nonesuch"}}}, "Nonesuch"),
         ({"config": {"scheduler": {"type": "OneCycle"}}, "lr": 0.1}, "--lr would have no effect"),
         ({"output": "file/out"}, "cannot write to"),
+        ({"output": ".", "overwrite": True}, "checkpoints was not written by finetune"),
         ({"output": "model"}, "already holds config.json"),
     ],
 )
@@ -286,6 +288,7 @@ def test_bad_input_is_refused_before_any_rank_starts(tmp_path, files, change, ca
     flags |= {key: files / flags[key] for key in ("model", "data", "eval_data") if key in flags}
     shutil.copytree(files / "bert", tmp_path / "model", ignore=shutil.ignore_patterns(flags.pop("without")))
     (tmp_path / "file").touch()
+    (tmp_path / "checkpoints" / "precious").mkdir(parents=True)
     with pytest.raises(ConfigError) as error:
         job_for(tmp_path, **flags | ({"model": tmp_path / "model"} if "without" in change else {}))
     assert cause in str(error.value) and not (tmp_path / "out").exists()
@@ -308,6 +311,8 @@ def test_a_run_stopped_in_training_and_in_evaluation_resumes_bit_for_bit(tmp_pat
         job_for(*arguments, **flags)
     with pytest.raises(ConfigError, match="--seed is not what that run had"):
         job_for(*arguments, resume=True, seed=1, **flags)
+    with pytest.raises(ConfigError, match="its rate is not what that run had"):
+        job_for(*arguments, resume=True, **flags | {"lr": 0.02})
     with pytest.raises(ConfigError, match="the training data is not what that run had"):
         job_for(tmp_path, files / "gpt2-dropout", files / "held_out.txt", FP16, resume=True, **flags)
     steps += finetune(*arguments, resume=True, signal_at=(8, False), **flags)

@@ -40,7 +40,7 @@ class Plan:
     steps_per_epoch: int
     steps: int
     cut_short: bool
-    """By --max-steps, in the middle of an epoch or before the last."""
+    """It is --max-steps that ends the run."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Job:
     classes: list[str] | None
     """None for language modelling."""
     max_length: int
+    vocabulary_digest: str
     weights: Path
     model_files: Path
     """A folder with all of the output but its weights and metrics: the model's config and the tokenizer."""
@@ -64,6 +65,8 @@ class Job:
         """What must stay the same for a checkpoint to mean the same place in the same run."""
         return {
             "the training data": self.train.digest,
+            "the tokenizer": self.vocabulary_digest,
+            "the optimizer or its rate": self.config["optimizer"],  # the checkpoint's settings would win in silence
             "--seed": self.options.seed,
             "--max-length": self.max_length,
             "the order of the classes": self.classes,

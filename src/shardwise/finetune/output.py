@@ -10,7 +10,8 @@ from typing import Any
 from shardwise.errors import ConfigError
 
 _METRICS = "metrics.json"
-_MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin", "tokenizer*.json")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "pytorch_model*.bin*")
+_MODEL_FILES = ("config.json", "tokenizer*.json", *_WEIGHT_FILES)
 
 
 class Output:
@@ -31,6 +32,8 @@ class Output:
             tempfile.TemporaryFile(dir=nearest).close()
         except OSError as error:
             raise ConfigError(f"cannot write to {self.folder}: {error.strerror}") from None
+        if not self._facts.exists() and self.checkpoints.exists() and any(self.checkpoints.glob("*")):
+            raise ConfigError(f"{self.checkpoints} was not written by finetune; move it, or choose another --output")
         if overwrite:
             return
         if (self.folder / _METRICS).exists():
@@ -68,19 +71,20 @@ class Output:
         """An earlier output stays whole until the new one has been written. The metrics come last, to mark the end."""
         names = sorted(path.name for path in self.draft.iterdir())
         _write_json(self.draft / _METRICS, {**metrics, "files": names})
-        stale = self._earlier_files() - set(names)
+        weights = {path.name for pattern in _WEIGHT_FILES for path in self.folder.glob(pattern)}
+        stale = (self._earlier_files() | weights) - set(names)
         (self.folder / _METRICS).unlink(missing_ok=True)
+        for path in self.folder.iterdir():
+            if path.name in stale and path.is_file():
+                path.unlink()
         for name in [*names, _METRICS]:
             if (self.folder / name).is_dir():
                 shutil.rmtree(self.folder / name)
             (self.draft / name).replace(self.folder / name)
-        for path in self.folder.iterdir():
-            if path.name in stale and path.is_file():
-                path.unlink()
         self.draft.rmdir()
 
     def _earlier_files(self) -> set[str]:
-        """Another model's tokenizer files or shards would be loaded along with ours."""
+        """Another model's files would be loaded along with ours."""
         try:
             return set(json.loads((self.folder / _METRICS).read_bytes())["files"])
         except (OSError, ValueError, KeyError, TypeError):

@@ -56,7 +56,18 @@ def prepare(options: Options, scratch: Path) -> Job:
     weights, model_files = model.fetch_weights(), scratch / "model"
     model.save_all_but_weights(model_files)
     job = Job(
-        options, nproc, plan, config, train, evaluation, model.classes, max_length, weights, model_files, bool(saved)
+        options=options,
+        nproc=nproc,
+        plan=plan,
+        config=config,
+        train=train,
+        evaluation=evaluation,
+        classes=model.classes,
+        max_length=max_length,
+        vocabulary_digest=model.vocabulary_digest,
+        weights=weights,
+        model_files=model_files,
+        resuming=bool(saved),
     )
     if changed := [name for name, value in job.facts.items() if saved and saved.get(name) != value]:
         raise ConfigError(f"cannot resume {options.output}: {changed[0]} is not what that run had")

@@ -1,7 +1,7 @@
 """Find a transformers model and its tokenizer, and fit them to the task, without loading weights."""
 
 import contextlib
-import logging
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,6 @@ import transformers
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from shardwise.errors import ConfigError
-
-logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -48,6 +46,7 @@ class Pretrained:
         self._text_config = self._config.get_text_config()
         self._fit_tokenizer()
         self.classes = self._fit_head(classes) if classes else None
+        self.vocabulary_digest = hashlib.sha256(repr(sorted(self._tokenizer.get_vocab().items())).encode()).hexdigest()
         self.hidden_size: int = getattr(self._text_config, "hidden_size", 1024)
         self.stored_dtype = str(self._config.dtype).removeprefix("torch.")
         with self._loading("the model"):

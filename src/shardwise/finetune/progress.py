@@ -1,5 +1,6 @@
 """The lines that rank 0 prints while it works."""
 
+import contextlib
 import time
 from datetime import timedelta
 
@@ -23,7 +24,8 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._engine.global_rank == 0:
-            print(line, flush=True)
+            with contextlib.suppress(OSError):  # Ctrl-C also ends the `tee` that we print to, and we have yet to save
+                print(line, flush=True)
         self._printed_at = time.monotonic()
 
     def after_step(self, loss_sum: float, targets: float, rate: float, examples: int, seconds: float) -> None:

@@ -98,9 +98,10 @@ def _settle_batch(config: dict[str, Any], nproc: int, examples_per_step: int | N
 
 def _plan(options: Options, examples: int, examples_per_step: int) -> Plan:
     per_epoch = math.ceil(examples / examples_per_step)
-    epochs = options.epochs or math.ceil((options.max_steps or 1) / per_epoch)
-    steps = min(epochs * per_epoch, options.max_steps or epochs * per_epoch)
-    return Plan(examples_per_step, per_epoch, steps, cut_short=steps < epochs * per_epoch)
+    steps = (options.epochs or 1) * per_epoch
+    if options.max_steps and (options.max_steps < steps or not options.epochs):
+        return Plan(examples_per_step, per_epoch, options.max_steps, cut_short=True)
+    return Plan(examples_per_step, per_epoch, steps, cut_short=False)
 
 
 def _try_out(settings: Config, nproc: int) -> None:

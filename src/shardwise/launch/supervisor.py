@@ -78,16 +78,21 @@ class Supervisor:
         for pid in self._living():
             _signal_group(pid, signal.SIGTERM if number == signal.SIGHUP else number)
         if number == signal.SIGINT:
-            print(f"\nstopping; ranks have {self._grace_seconds:g} s, or press Ctrl-C again", file=sys.stderr)
+            _say(f"\nstopping; ranks have {self._grace_seconds:g} s, or press Ctrl-C again")
         while self._living() and time.monotonic() - self._signalled_at < self._grace_seconds:
             time.sleep(_POLL_SECONDS)
         if late := self._living():
             self._kill(late)
-            print(f"killed {len(late)} rank(s) that did not stop within {self._grace_seconds:g} s", file=sys.stderr)
+            _say(f"killed {len(late)} rank(s) that did not stop within {self._grace_seconds:g} s")
         endings = [ending for pid in started(self._endings) if (ending := Ending.read(self._endings, pid))]
         if errors := [ending for ending in endings if ending.text and not ending.follows]:
-            print(min(errors, key=lambda ending: ending.when).text, end="", file=sys.stderr)
+            _say(min(errors, key=lambda ending: ending.when).text.rstrip())
         raise SystemExit(128 + number)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # Ctrl-C may have ended the reader of our pipe
+        print(text, file=sys.stderr)
 
 
 def _is_running(process: psutil.Process) -> bool:
