@@ -26,6 +26,7 @@ class Record:
     examples: int = 0
     at_max_length: int = 0
     seconds: float = 0.0
+    has_learnt: bool = False
     epoch_loss_sum: float = 0.0
     epoch_targets: int = 0
     epoch_losses: list[float | None] = field(default_factory=list)
@@ -106,6 +107,7 @@ class Loop:
         record.examples += len(examples)
         record.at_max_length += round(at_max_length)
         record.seconds += seconds
+        record.has_learnt |= engine.was_step_applied() and rate > 0
         if step % job.plan.steps_per_epoch == 0:
             record.epoch_loss_sum, record.epoch_targets = 0.0, 0
             record.epoch_losses.append(None)
@@ -192,8 +194,8 @@ class Loop:
         last = record.evaluations[-1] if record.evaluations else {}
         if record.at_max_length:
             self._progress.say(f"{record.at_max_length} of {record.examples} examples reached {job.max_length} tokens")
-        if engine.skipped_steps == engine.global_steps:
-            self._progress.say("warning: every step overflowed and was skipped, so the model has learnt nothing")
+        if not record.has_learnt:
+            self._progress.say("warning: the model is unchanged, as every step overflowed or had a learning rate of 0")
         return {
             "task": "text-classification" if job.classes else "text-generation",
             "model": job.options.model,
