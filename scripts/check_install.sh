@@ -31,4 +31,4 @@ git -C "$repo" archive "$commit" | tar -x -C source
 "${PYTHON:-python3}" -m venv builder
 builder/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
 check wheel "$(echo dist/*.whl)[hf]"
-check git "shardwise[hf] @ git+file://$repo@$commit"
+check git "shardwise[hf] @ git+file://localhost$repo@$commit"  # older pips refuse a URL with no host

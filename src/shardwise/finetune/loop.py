@@ -49,6 +49,7 @@ class Loop:
         self._shuffled: tuple[int, Any] = (-1, None)
         if job.resuming:
             _, state = engine.load_checkpoint(self._output.checkpoints)
+            assert state is not None
             self._record, self._saved_step = Record(**state["finetune"]), engine.global_steps
         self._progress = Progress(engine, job.plan.steps)
 
