@@ -1,6 +1,7 @@
 """Activation checkpointing and `compile` change no number."""
 
 import contextlib
+import copy
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ import transformers
 from ranks import run_ranks
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
-from twin import STAGES, Mlp, assert_trains_like_twin, config_for, engine_for, inputs, plain_loss, seeded
+from twin import STAGES, Mlp, assert_trains_like_twin, config_for, engine_for, inputs, plain_loss, seeded, train_step
 
 import shardwise
 
@@ -82,26 +83,38 @@ def test_cpu_checkpointing_comes_from_the_engine_or_from_configure():
     run_ranks(1, _inputs_go_to_the_host)
 
 
-def _compile(stage):
+def _compile():
     # torch.compile causes this warning and hides it, which does not work where warnings are errors.
     warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
-    graphs = []
+    runs = []
 
     def backend(graph, example):
-        graphs.append(graph)
-        return aot_eager(graph, example)
+        compiled = aot_eager(graph, example)
+        return lambda *args: runs.append(graph) or compiled(*args)
 
     torch._dynamo.register_backend(backend, "counting")
-    assert_trains_like_twin(seeded(Mlp), config_for(stage, compile={"enabled": False, "backend": "counting"}), steps=1)
-    assert not graphs
-    # More blocks than torch will compile one function for.
-    config = config_for(stage, compile={"disable": False, "backend": "counting", "fullgraph": True})
-    engine, twin = assert_trains_like_twin(seeded(Mlp, depth=10 if stage == 3 else 2), config)
-    assert any("linear" in graph.code for graph in graphs) and len(graphs) <= 4
-    with torch.no_grad():
-        torch.testing.assert_close(engine(inputs(0, 9)), twin.model(inputs(0, 9)))
+    on = {"disable": False, "backend": "counting", "fullgraph": True}
+    for stage in STAGES:
+        runs.clear()
+        # At stage 3, more blocks than torch will compile one function for.
+        model = seeded(Mlp, depth=10 if stage == 3 else 1)
+        engine, twin = assert_trains_like_twin(model, config_for(stage, compile=on))
+        assert len(runs) == 3 * (12 if stage == 3 else 1) and len(set(runs)) <= 3
+        frozen, before = copy.deepcopy(model), twin.model(inputs(0, 9))
+        train_step(engine, plain_loss, 7)
+        torch.testing.assert_close(frozen(inputs(0, 9)), before)
+
+    runs.clear()
+    assert_trains_like_twin(seeded(Mlp), config_for(3, compile={**on, "enabled": False}), steps=1)
+    slow_halves = {"bf16": {"enabled": True, "auto_cast": True}, "shardwise": {"cpu_fp32_matmul": True}}
+    engine = engine_for(seeded(Mlp), config_for(3, compile=on, **slow_halves))
+    with pytest.warns(RuntimeWarning, match="cpu_fp32_matmul"):
+        train_step(engine, plain_loss, 0)
+    assert engine.was_step_applied() and not runs
+    with pytest.raises(shardwise.ConfigError, match=r"compile: .*nonesuch"):
+        engine_for(model := Mlp(), config_for(3, compile={"backend": "nonesuch"}))
+    assert type(model.first.weight) is nn.Parameter
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_compiled_units_train_the_same(stage):
-    run_ranks(2, _compile, stage)
+def test_compiled_units_train_the_same_at_every_stage():
+    run_ranks(2, _compile)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
@@ -33,6 +34,11 @@ def settle_config(
     review = review_config(raw, caller)
     with review.collecting():
         placement_for(review.config.zero_optimization, dist.get_world_size())
+    if (options := review.config.compile.options) is not None:
+        try:
+            torch.compile(lambda: None, **options)
+        except Exception as error:  # torch has a class of its own for a wrong backend
+            review.findings.add("error", "compile", str(error).strip().partition("\n")[0])
     config = review.accept(quiet=dist.get_rank() != 0)
     return without_lines(fill_auto(raw, review.resolved)), config
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from shardwise.errors import RankLostError, RankMismatchError
 from shardwise.platforms.pytorch import graph, saved
+from shardwise.platforms.pytorch.compiled import Compiled
 from shardwise.platforms.pytorch.methods import Around, WrappedMethod, replace_innermost
 from shardwise.platforms.pytorch.parameter import TorchParameter
 from shardwise.platforms.seam import ModuleNode
@@ -69,10 +71,17 @@ class TorchPlatform:
 
     def compile(self, options: dict[str, Any]) -> None:
         """The scheduler cannot be traced, so only modules with no unit inside them are compiled."""
+
+        def compiled(forward: Callable[..., Any]) -> Any:
+            # Wrapped like the rest, or a copy of the module would go on running the original's weights.
+            holder: Any = SimpleNamespace(forward=forward)
+            self.wrap(holder, "forward", Compiled(forward, options))
+            return holder.forward
+
         hooked = {module for unit in self._owner.units for module in unit.modules}
         for module in hooked or {self._model}:
             if hooked.isdisjoint(inner for inner in module.modules() if inner is not module):
-                replace_innermost(module, "forward", functools.partial(torch.compile, **options))
+                replace_innermost(module, "forward", compiled)
 
     def unhook(self) -> None:
         while self._wrapped:
