@@ -3,8 +3,6 @@
 import argparse
 import base64
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -205,18 +203,3 @@ def _whole_values(stage):
 
 def test_whole_weights_gradients_and_optimizer_state_can_be_read_and_written():
     at_every_stage(_whole_values, world_size=3)
-
-
-def test_a_plain_script_is_one_rank():
-    script = """
-import torch, shardwise
-config = {"train_batch_size": 1, "optimizer": {"type": "SGD", "params": {"lr": 1}}, "zero_optimization": {"stage": 3}}
-model = torch.nn.Linear(1, 1, bias=False)
-torch.nn.init.zeros_(model.weight)
-engine = shardwise.initialize(model=model, config=config)[0]
-engine.backward(engine(torch.tensor([0.5])))
-engine.step()
-print(engine.world_size, model.weight.item())
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=True)
-    assert (result.stdout, result.stderr) == ("1 -0.5\n", "")

@@ -7,6 +7,7 @@ from shardwise.errors import (
     CheckpointError,
     ConfigError,
     NonFiniteGradientsError,
+    OffloadError,
     RankLostError,
     RankMismatchError,
     ShardwiseError,
@@ -16,12 +17,13 @@ from shardwise.errors import (
 if TYPE_CHECKING:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
-    from shardwise import checkpointing, zero
+    from shardwise import checkpointing, optim, zero
     from shardwise.comm.startup import init_distributed
     from shardwise.composable.api import clip_grad_norm_, fully_shard
     from shardwise.composable.checkpoints import load_checkpoint, save_checkpoint, wait_for_checkpoint
     from shardwise.engine.engine import Engine
     from shardwise.engine.initialize import initialize
+    from shardwise.optim.fp16 import FP16Optimizer
     from shardwise.state.access import (
         safe_get_full_fp32_param,
         safe_get_full_grad,
@@ -37,8 +39,10 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "Engine",
+    "FP16Optimizer",
     "MixedPrecisionPolicy",
     "NonFiniteGradientsError",
+    "OffloadError",
     "RankLostError",
     "RankMismatchError",
     "ShardwiseError",
@@ -51,6 +55,7 @@ __all__ = [
     "initialize",
     "load_checkpoint",
     "load_full_state_dict",
+    "optim",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -65,6 +70,7 @@ __all__ = [
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
     "Engine": "engine.engine",
+    "FP16Optimizer": "optim.fp16",
     **dict.fromkeys(["full_state_dict", "load_full_state_dict"], "state.dicts"),
     **dict.fromkeys(["CPUOffloadPolicy", "MixedPrecisionPolicy", "clip_grad_norm_", "fully_shard"], "composable.api"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint", "wait_for_checkpoint"], "composable.checkpoints"),
@@ -76,7 +82,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("checkpointing", "zero"):
+        if name in ("checkpointing", "optim", "zero"):
             return importlib.import_module(f"shardwise.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(f"shardwise.{_HOMES[name]}"), name)

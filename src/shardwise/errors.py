@@ -27,3 +27,7 @@ class NonFiniteGradientsError(ShardwiseError, FloatingPointError):
 
 class CheckpointError(ShardwiseError, RuntimeError):
     """A checkpoint cannot be written, or is damaged, or does not fit the model. Raised on every rank."""
+
+
+class OffloadError(ShardwiseError, OSError):
+    """The disk that state is offloaded to is full or cannot be written. Raised on every rank."""

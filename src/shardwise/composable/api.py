@@ -15,6 +15,7 @@ from shardwise.comm.startup import compute_device, init_distributed
 from shardwise.composable.registration import REGISTRATION, Registration, registrations_in
 from shardwise.composable.runtime import TwinParameter
 from shardwise.errors import ConfigError, UsageError
+from shardwise.offload.stores import Store
 from shardwise.platforms.pytorch.parameter import link_of
 from shardwise.sharding.layout import Placement
 
@@ -54,7 +55,9 @@ def fully_shard(
     registration = Registration(
         modules, _placement(mesh), mp_policy or MixedPrecisionPolicy(), reshard_after_forward, device
     )
-    home = torch.device("cpu") if isinstance(offload_policy, CPUOffloadPolicy) else device
+    home = Store(device)
+    if isinstance(offload_policy, CPUOffloadPolicy):
+        home = Store(torch.device("cpu"), pinned=offload_policy.pin_memory and device.type == "cuda")
     registration.shard(set(ignored_params or ()), set(replicate_params or ()), home)
     for each in modules:
         each.__class__ = _sharded_class(type(each))  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from shardwise.comm.sameness import require_same
 from shardwise.composable.runtime import Runtime, TwinParameter
 from shardwise.construction.values import InitialValues
 from shardwise.errors import ConfigError
+from shardwise.offload.stores import Store
 from shardwise.platforms.pytorch import graph
 from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.platforms.pytorch.parameter import link_of
@@ -20,7 +21,8 @@ from shardwise.precision.casting import cast_floating
 from shardwise.sharding.executor import Sync
 from shardwise.sharding.layout import Placement
 from shardwise.sharding.partition import UnitPlan
-from shardwise.sharding.unit import Storage, Unit
+from shardwise.sharding.storage import Storage
+from shardwise.sharding.unit import Unit
 
 REGISTRATION = "_shardwise_registration"
 
@@ -69,7 +71,7 @@ class Registration:
     def __deepcopy__(self, _memo: object) -> "Registration":
         raise ConfigError("a model cannot be copied after fully_shard; copy it before, or use full_state_dict")
 
-    def shard(self, ignored: Set[torch.Tensor], replicated: Set[torch.Tensor], home: torch.device) -> None:
+    def shard(self, ignored: Set[torch.Tensor], replicated: Set[torch.Tensor], home: Store) -> None:
         facts = {name: f"{list(tensor.shape)}, {tensor.dtype}" for name, tensor in self._own_parameters(ignored)}
         require_same("model", {**facts, "mp_policy": repr(self._policy), "mesh": repr(self._placement)})
         values = InitialValues(self._root, self._device, ignored=ignored)
@@ -81,7 +83,7 @@ class Registration:
             UnitPlan(name, self._placement, [link for link in links if link.shard not in replicated]),
             UnitPlan(name, Placement(self._placement.ranks), [link for link in links if link.shard in replicated]),
         ]
-        for plan, place in zip(plans, (home, self._device), strict=True):
+        for plan, place in zip(plans, (home, Store(self._device)), strict=True):
             storage = {link: self._storage(link, place) for link in links}
             self.units.append(Unit(plan, storage, lambda link: values.of(link.shard), self._device))
         for buffer in (buffer for unit in self.units for buffer in unit.buffers):
@@ -160,11 +162,11 @@ class Registration:
         for number in self.numbers:
             runtime.executor.sync[number] = reach if self._settings.gradient_sync else Sync.NONE
 
-    def _storage(self, link: TwinParameter, home: torch.device) -> Storage:
+    def _storage(self, link: TwinParameter, home: Store) -> Storage:
         floating = link.dtype.is_floating_point and link.dtype.itemsize > 1
         compute = self._policy.param_dtype or link.dtype if floating else link.dtype
         reduce = self._policy.reduce_dtype or compute
-        return Storage(link.trainable, compute, link.dtype, reduce, reduce, home)
+        return Storage(link.trainable, compute, link.dtype, reduce, reduce, home, home)
 
     def _forward(
         self, is_last: bool, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

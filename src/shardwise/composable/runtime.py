@@ -111,7 +111,11 @@ class Runtime(ShardedModel):
         places = [(buffer, index) for buffer in complete for index in range(len(buffer.parameters))]
         self.meet(f"a backward that syncs {len(places)} parameters")
         used_here = torch.tensor([index in buffer.gradients.used for buffer, index in places], device="cpu")
-        reduced = {b: b.gradients.reduced.to(b.weights.master) for b in complete if b.gradients.reduced is not None}
+        reduced = {
+            b: b.gradients.reduced.to(b.weights.master, copy=b.gradients.is_parked)
+            for b in complete
+            if b.gradients.reduced is not None
+        }
         for (buffer, index), used in zip(places, self.agreement.share(used_here).any(dim=0).tolist(), strict=True):
             link: Any = buffer.parameters[index]
             if used and link.shard.grad is None:

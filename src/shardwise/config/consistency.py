@@ -20,16 +20,7 @@ def reconcile(config: Config, findings: Findings) -> Config:
     if "activation_checkpointing" in findings.lines and not config.shardwise.recompute_activations:
         advice = "applies only where the model calls checkpointing.checkpoint; or set shardwise.recompute_activations"
         findings.add("notice", "activation_checkpointing", advice)
-    _not_built_yet(config, findings)
     return config
-
-
-def _not_built_yet(config: Config, findings: Findings) -> None:
-    for name in _OFFLOADS:
-        if getattr(config.zero_optimization, name).device != "none":
-            findings.add("error", f"zero_optimization.{name}.device", 'offload is not supported; set it to "none"')
-    if config.optimizer and config.optimizer.type in ("Lamb", "Muon"):
-        findings.add("error", "optimizer.type", f"{config.optimizer.type} is not supported; use AdamW")
 
 
 def _without_idle_offload(config: Config, findings: Findings) -> Config:

@@ -10,13 +10,15 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from shardwise.comm.groups import Groups
 from shardwise.comm.startup import compute_device, init_distributed
 from shardwise.config.reading import ConfigSource, read_config
+from shardwise.offload.stores import Store
 from shardwise.platforms.pytorch.parameter import TorchParameter, link_of
 from shardwise.platforms.pytorch.platform import TorchPlatform
 from shardwise.sharding.layout import Placement
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.partition import UnitPlan
 from shardwise.sharding.scheduler import Budgets
-from shardwise.sharding.unit import Storage, Unit
+from shardwise.sharding.storage import Storage
+from shardwise.sharding.unit import Unit
 from shardwise.timeline import Timeline
 
 
@@ -33,7 +35,8 @@ class Nursery(ShardedModel):
 
     def take(self, name: str, tensor: nn.Parameter) -> None:
         link = TorchParameter(name, tensor, trainable=tensor.requires_grad)
-        storage = Storage(link.trainable, tensor.dtype, tensor.dtype, tensor.dtype, tensor.dtype, self.groups.device)
+        dtype, store = tensor.dtype, Store(self.groups.device)
+        storage = Storage(link.trainable, dtype, dtype, dtype, dtype, store, store)
         plan = UnitPlan(name, self._placement, [link])
         self.add(Unit(plan, {link: storage}, lambda _: tensor.detach(), self.groups.device))
 

@@ -296,3 +296,4 @@ class Engine(nn.Module):
         self._reports.after_step(
             self.global_steps, self.skipped_steps, driver.optimizer, self.global_samples, totals.loss
         )
+        driver.optimizer.check_disk()

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
@@ -23,18 +22,18 @@ from shardwise.engine.activations import Recomputation
 from shardwise.engine.compute import Compute
 from shardwise.engine.data import EpochLoader
 from shardwise.engine.engine import Engine
+from shardwise.engine.optimizers import choose_optimizer, choose_rule, choose_scheduler, trained_parameters
 from shardwise.engine.reports import prepare_reports
 from shardwise.engine.settings import settle_config
-from shardwise.engine.shard import shard_model, storage_for
+from shardwise.engine.shard import shard_model, storage_for, with_offload
 from shardwise.errors import ConfigError
-from shardwise.optim.elementwise import is_elementwise
-from shardwise.optim.from_config import build_optimizer, build_scheduler
-from shardwise.optim.rules import FusedAdam, OwnStep, is_fusable, kernels_for
+from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.platforms.pytorch.platform import describe, model_facts
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.precision.policy import Precision
-from shardwise.sharding.layout import Placement, placement_for
+from shardwise.sharding.layout import placement_for
+from shardwise.sharding.partition import plan_units
 
 _MONITORS = {"tensorboard", "csv_monitor", "wandb"}  # some scripts switch them on for rank 0 only
 
@@ -71,7 +70,7 @@ def initialize(
     raw_config = read_config(_the_one_config(args, config, config_params), allow_repeats=True)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     if optimizer is not None:  # a factory runs first, since "auto" may depend on what it makes
-        optimizer = _choose_optimizer(optimizer, model_parameters, model, Config())
+        optimizer = choose_optimizer(optimizer, model_parameters, model, Config())
     raw_config, settings = settle_config(raw_config, model, optimizer, lr_scheduler, auto or {})
     batch = solve_batch_sizes(settings, dist.get_world_size())
     placement = placement_for(settings.zero_optimization, dist.get_world_size())
@@ -84,30 +83,32 @@ def initialize(
     if training_data is not None:
         loader = EpochLoader(training_data, batch.micro, collate_fn, drop_last=settings.dataloader_drop_last)
 
-    inner = _choose_optimizer(optimizer, model_parameters, model, settings)
-    trained = _trained_parameters(inner, model, placement, device) if inner else set()
-    scheduler = _choose_scheduler(lr_scheduler, inner, settings)
+    inner = choose_optimizer(optimizer, model_parameters, model, settings)
+    trained = trained_parameters(inner, model) if inner else set()
+    scheduler = choose_scheduler(lr_scheduler, inner, settings)
     root, parameters = describe(model, lambda tensor: id(tensor) in trained)
-    storage = {p: storage_for(p, precision, compute.kept_in_fp32, device) for p in parameters}
-    dtypes = {d for kept in storage.values() if kept.trainable for d in (kept.compute, kept.master, kept.gradient)}
-    fused = inner is not None and is_fusable(inner, dtypes, settings, precision)
+    plans = plan_units(root, placement, settings.zero_optimization)
+    offload = OffloadPlan(settings.zero_optimization, device)
+    storage = with_offload(
+        plans, {p: storage_for(p, precision, compute.kept_in_fp32, device) for p in parameters}, offload
+    )
+    rule = choose_rule(inner, storage, placement, offload, precision, settings) if inner else None
 
     groups = Groups(device, timedelta(seconds=settings.shardwise.timeout_seconds))
     agreement = groups.agreement(enabled=settings.shardwise.rank_agreement)
     require_same("config", dict(_config_facts(settings.model_dump(exclude=_MONITORS), "")))
     require_same("model", {**model_facts(model, parameters), "optimizer": type(inner).__name__})
+    offload.try_out(agreement.share_json)
 
     # Nothing above has changed the model, so after an error there it is as the caller made it.
     values = InitialValues(model, device, weights)
-    sharded = shard_model(model, root, storage, placement, settings, groups, agreement, values)
+    sharded = shard_model(model, plans, storage, offload, settings, groups, agreement, values)
     compute.install(model, sharded.platform)
     recomputation.install(model, sharded.platform)
     outer = None
-    if inner:
-        kernels = kernels_for(device, dtypes)
-        rule = FusedAdam(inner, kernels, precision.moments or torch.float32) if fused else OwnStep(inner)
+    if inner and rule:
         scaler = LossScaler.from_config(settings.fp16) if precision.needs_loss_scaling else LossScaler()
-        outer = ShardedOptimizer(inner, sharded, rule, kernels, scaler, settings)
+        outer = ShardedOptimizer(inner, sharded, rule, offload, scaler, settings)
         sharded.platform.wrap(model, "zero_grad", functools.partial(_zero_grad, outer))
     engine = Engine(model, sharded, outer, compute, raw_config, settings, batch)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
@@ -140,50 +141,3 @@ def _config_facts(block: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, 
             yield from _config_facts(value, f"{prefix}{key}.")
         elif not key.endswith("path"):  # where files go may differ by rank
             yield prefix + key, repr(value)
-
-
-def _choose_optimizer(
-    given: Optimizer | Callable[..., Optimizer] | None,
-    parameters: Iterable[Any] | None,
-    model: nn.Module,
-    config: Config,
-) -> Optimizer | None:
-    if isinstance(given, Optimizer):
-        return given
-    parameters = list(model.parameters() if parameters is None else parameters)
-    if given is None:
-        return build_optimizer(config.optimizer, parameters) if config.optimizer else None
-    made = given(parameters) if callable(given) else given
-    if not isinstance(made, Optimizer):
-        raise ConfigError(
-            f"optimizer must be a torch Optimizer or a function that returns one, not {type(made).__name__}"
-        )
-    return made
-
-
-def _trained_parameters(optimizer: Optimizer, model: nn.Module, placement: Placement, device: torch.device) -> set[int]:
-    kind = type(optimizer).__name__
-    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
-        raise ConfigError(f"{kind} cannot be used: the engine offers neither closures nor sparse gradients")
-    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    known = set(map(id, model.parameters()))
-    if strangers := [list(tensor.shape) for tensor in tensors if id(tensor) not in known]:
-        raise ConfigError(
-            f"the optimizer holds {len(strangers)} tensor(s) that are not parameters of the model, the first of shape "
-            f"{strangers[0]}; register them on the model, and give each engine a new optimizer"
-        )
-    if len(set(map(id, tensors))) < len(tensors):
-        raise ConfigError("the optimizer holds a parameter twice; list a tied weight once")
-    if placement.state_shards > 1 and not is_elementwise(optimizer, device):
-        raise ConfigError(f"{kind} needs whole tensors, and would be wrong on shards; use it at ZeRO stage 0")
-    return {id(tensor) for tensor in tensors if tensor.requires_grad}
-
-
-def _choose_scheduler(given: Any, optimizer: Optimizer | None, config: Config) -> Any:
-    if given is not None and (hasattr(given, "step") and not isinstance(given, type)):
-        return given
-    if optimizer is None:
-        return None
-    if given is not None:
-        return given(optimizer)
-    return build_scheduler(config.scheduler, optimizer) if config.scheduler else None

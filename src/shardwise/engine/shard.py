@@ -1,6 +1,8 @@
 """Move a model's parameters into units, as its config asks."""
 
-from collections.abc import Mapping
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -9,44 +11,65 @@ from shardwise.comm.agreement import Agreement
 from shardwise.comm.groups import Groups
 from shardwise.config.schema import Config
 from shardwise.construction.values import InitialValues
+from shardwise.offload.plan import OffloadPlan
+from shardwise.offload.stores import Store
 from shardwise.platforms.pytorch.parameter import TorchParameter
 from shardwise.platforms.pytorch.platform import TorchPlatform
-from shardwise.platforms.seam import ModuleNode
+from shardwise.platforms.seam import Parameter
 from shardwise.precision.policy import KeptInFp32, Precision, dtype_named
-from shardwise.sharding.layout import Placement
 from shardwise.sharding.model import ShardedModel
-from shardwise.sharding.partition import plan_units
+from shardwise.sharding.partition import UnitPlan
 from shardwise.sharding.scheduler import Budgets
-from shardwise.sharding.unit import Storage, Unit
+from shardwise.sharding.storage import Storage
+from shardwise.sharding.unit import Unit
 from shardwise.timeline import Timeline
 
 
 def storage_for(parameter: TorchParameter, precision: Precision, kept: KeptInFp32, device: torch.device) -> Storage:
     in_fp32 = id(parameter.tensor) in kept.parameters
-    compute = parameter.dtype
+    compute, store = parameter.dtype, Store(device)
     if precision.half and compute.is_floating_point and compute.itemsize > 1:  # fp8 is a storage format
         compute = torch.float32 if in_fp32 else precision.half
     if not parameter.trainable:
-        return Storage(False, compute, compute, compute, compute, device)
+        return Storage(False, compute, compute, compute, compute, store, store)
     master = compute if precision.half_masters else torch.promote_types(compute, torch.float32)
     gradient = compute if in_fp32 else precision.gradient or compute
-    return Storage(True, compute, master, gradient, gradient if in_fp32 else precision.wire or gradient, device)
+    return Storage(True, compute, master, gradient, gradient if in_fp32 else precision.wire or gradient, store, store)
+
+
+def with_offload(
+    plans: Sequence[UnitPlan], storage: Mapping[TorchParameter, Storage], offload: OffloadPlan
+) -> dict[Parameter, Storage]:
+    """`ratio` is met by whole parameters, from the model's start, which backward reaches last."""
+    transient = {parameter for plan in plans if plan.placement.transient for parameter in plan.parameters}
+    remaining = offload.ratio * sum(math.prod(p.shape) for p, kept in storage.items() if kept.trainable)
+    placed: dict[Parameter, Storage] = {}
+    for parameter, kept in storage.items():
+        weights = offload.weights if parameter in transient else offload.on_device
+        if not kept.trainable:
+            kept = dataclasses.replace(kept, weight_store=weights, state_store=weights)
+        elif remaining > 0:
+            kept = dataclasses.replace(kept, weight_store=weights, state_store=offload.state)
+            remaining -= math.prod(parameter.shape)
+        placed[parameter] = kept
+    return placed
 
 
 def shard_model(
     model: nn.Module,
-    root: ModuleNode,
-    storage: Mapping[TorchParameter, Storage],
-    placement: Placement,
+    plans: Sequence[UnitPlan],
+    storage: Mapping[Parameter, Storage],
+    offload: OffloadPlan,
     config: Config,
     groups: Groups,
     agreement: Agreement,
     values: InitialValues,
 ) -> ShardedModel:
     zero, device = config.zero_optimization, groups.device
-    units = [
-        Unit(plan, storage, lambda link: values.of(link.tensor), device) for plan in plan_units(root, placement, zero)
-    ]
+    units = []
+    for plan in plans:
+        units.append(Unit(plan, storage, lambda link: values.of(link.tensor), device))
+        offload.check(agreement.share_json)
     values.place_buffers(dtype_named(config.data_types.buffer_dtype))
     platform = TorchPlatform(model)
     budgets = Budgets(
@@ -56,6 +79,7 @@ def shard_model(
     sharded = ShardedModel(platform, groups, agreement, budgets, Timeline(platform.profiler_range, settle))
     for unit in units:
         sharded.add(unit)
-    if placement.transient:
+    offload.check(agreement.share_json)
+    if zero.stage == 3:
         platform.watch_generation()
     return sharded

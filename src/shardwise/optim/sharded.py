@@ -1,6 +1,7 @@
 """The optimizer that `initialize` returns."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -10,9 +11,11 @@ from torch.optim import Optimizer
 
 from shardwise.config.schema import Config
 from shardwise.errors import NonFiniteGradientsError, ShardwiseError, UsageError
-from shardwise.optim.kernels import Kernels
-from shardwise.optim.rules import Row, Rule
+from shardwise.offload.plan import OffloadPlan
+from shardwise.optim.rules import Rule, keep_state_in_store, sum_of_squares
+from shardwise.optim.whole import ShardRow, WholeStep, choose_owner, row_for
 from shardwise.optim.window import Tally, Window, tally
+from shardwise.optim.wrapper import OptimizerWrapper
 from shardwise.platforms.pytorch.parameter import link_of
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.sharding.model import ShardedModel
@@ -21,19 +24,17 @@ STEP, FLUSH = "step", "flush"
 _NAMES_SHOWN = 5
 
 
-class ShardedOptimizer(Optimizer):
-    """Shares its groups and state with the user's optimizer, in which this rank's masters replace the parameters."""
-
+class ShardedOptimizer(OptimizerWrapper):
     def __init__(
         self,
         optimizer: Optimizer,
         model: ShardedModel,
         rule: Rule,
-        kernels: Kernels,
+        offload: OffloadPlan,
         scaler: LossScaler,
         config: Config,
     ) -> None:
-        self.optimizer = optimizer
+        super().__init__(optimizer)
         self.scaler = scaler
         self.window = Window()
         self.overflow = False
@@ -41,18 +42,12 @@ class ShardedOptimizer(Optimizer):
         self.consecutive_skips = 0
         self._model = model
         self._rule = rule
-        self._kernels = kernels
+        self._offload = offload
         self._config = config
         self._frozen: list[nn.Parameter] = []
         self._trained: list[nn.Parameter] = []
         self.rows = self._put_masters_in_place()
         self._group_count = len(optimizer.param_groups)
-        Optimizer.__setstate__(self, {})  # torch's hook tables, without the groups that its constructor would make
-
-    # Looked up each time, because `load_state_dict` replaces them.
-    param_groups = property(lambda self: self.optimizer.param_groups)
-    state = property(lambda self: self.optimizer.state)
-    defaults = property(lambda self: self.optimizer.defaults)
 
     @property
     def cur_scale(self) -> float:
@@ -68,9 +63,16 @@ class ShardedOptimizer(Optimizer):
         masters = [master for group in self.param_groups for master in group["params"]]
         for number, state in state_dict["state"].items():
             shapes = {value.shape for value in state.values() if isinstance(value, torch.Tensor) and value.dim()}
-            if number < len(masters) and self._model.agreement.size > 1 and shapes - {masters[number].shape}:
+            if (
+                number < len(masters)
+                and not isinstance(self._rule, WholeStep)
+                and masters[number].dim() == 1
+                and shapes - {masters[number].shape}
+            ):
                 raise UsageError("this optimizer state was saved by another rank, or with another stage or rank count")
         self.optimizer.load_state_dict(state_dict)
+        for row in self.rows:
+            keep_state_in_store(self.optimizer, row)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise UsageError("parameter groups are fixed once the model is sharded; call initialize again with all of them")
@@ -89,6 +91,7 @@ class ShardedOptimizer(Optimizer):
         loss = closure() if closure else None
         self.meet(STEP)
         self.update()
+        self.check_disk()
         return loss
 
     def meet(self, call: str) -> None:
@@ -99,16 +102,16 @@ class ShardedOptimizer(Optimizer):
 
     def measure(self, *, norm: bool = True, short: bool = False, joined: bool = False) -> Tally:
         """The first pass over the gradients. The ranks must have met."""
-        sum_of_squares = torch.zeros((), dtype=torch.float64, device=self._model.groups.device)
+        squares = torch.zeros((), dtype=torch.float64, device=self._model.groups.device)
         by_copies: dict[int, list[torch.Tensor]] = {}
         for row, gradient in self._with_gradients(self.rows if norm else ()):
             by_copies.setdefault(row.slot.buffer.placement.replicas, []).append(gradient)
         for copies, gradients in by_copies.items():
-            sum_of_squares += self._kernels.sum_of_squares(gradients) / copies
+            squares += sum_of_squares(gradients, squares.device, self._offload.conveyor) / copies
         return tally(
             self._model.agreement,
             self.window,
-            sum_of_squares=sum_of_squares,
+            sum_of_squares=squares,
             used=[row.slot.index in row.slot.buffer.gradients.used for row in self.rows],
             rates=[math.nan if group.get("lr") is None else float(group["lr"]) for group in self.param_groups],
             short=short,
@@ -135,6 +138,10 @@ class ShardedOptimizer(Optimizer):
             self._start_new_window()
         return totals
 
+    def check_disk(self) -> None:
+        """After an update, which a full disk does not interrupt: what finds no room stays in memory."""
+        self._offload.check(self._model.agreement.share_json)
+
     def _apply(self, totals: Tally, *, joined: bool) -> None:
         factor = self.unscaling(totals)
         norm = math.sqrt(totals.sum_of_squares) * factor
@@ -156,7 +163,7 @@ class ShardedOptimizer(Optimizer):
             self._model.publish()
             # As after any in-place update, a graph from before it must refuse to run backward.
             torch.autograd.graph.increment_version(self._trained)
-        self._opt_called = self.optimizer._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers ask
+        self._note_step()
         self.scaler.update(overflow=self.overflow)
 
     def _start_new_window(self) -> None:
@@ -196,11 +203,11 @@ class ShardedOptimizer(Optimizer):
             row.slot.parameter.reclaim()
 
     @staticmethod
-    def _with_gradients(rows: Sequence[Row]) -> list[tuple[Row, torch.Tensor]]:
-        return [(row, g) for row in rows if (g := row.slot.gradient()) is not None and g.numel()]
+    def _with_gradients(rows: Sequence[ShardRow]) -> list[tuple[ShardRow, torch.Tensor]]:
+        return [(row, g) for row in rows if (g := row.slot.gradient()) is not None]
 
-    def _put_masters_in_place(self) -> list[Row]:
-        rows = []
+    def _put_masters_in_place(self) -> list[ShardRow]:
+        rows, burden = [], Counter[int]()
         for number, group in enumerate(self.optimizer.param_groups):
             for place, tensor in enumerate(group["params"]):
                 link = link_of(tensor)
@@ -210,15 +217,14 @@ class ShardedOptimizer(Optimizer):
                     self._frozen.append(tensor)
                     continue
                 slot = self._model.slots[link]
-                rounded = slot.buffer.weights.rounded
-                master = nn.Parameter(slot.master().data)
-                rows.append(
-                    Row(slot, number, master, None if rounded is None else slot.buffer.owned(slot.index, rounded))
-                )
+                row = row_for(slot, number, choose_owner(slot, burden) if isinstance(self._rule, WholeStep) else None)
+                rows.append(row)
                 self._trained.append(tensor)
-                group["params"][place] = master
-                for key, value in (state or {}).items():
+                group["params"][place] = row.master
+                for key, value in state.items() if state and row.master.numel() else ():
                     if key != "step" and isinstance(value, torch.Tensor) and value.shape == link.shape:
-                        value = slot.part_of(value).to(master, copy=True)
-                    self.optimizer.state[master][key] = value
+                        value = row.part_of(value)
+                        value = value.to(row.master.dtype if value.dtype == link.dtype else value.dtype, copy=True)
+                    self.optimizer.state[row.master][key] = value
+                keep_state_in_store(self.optimizer, row)
         return rows

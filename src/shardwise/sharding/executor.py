@@ -103,6 +103,8 @@ class Executor:
             self._drain()
             raise
         self._drain()
+        for _, buffer in self._buffers:
+            buffer.gradients.wait_until_parked()
         return met
 
     def _gather(self, action: _Action, units: Sequence[int], phase: Phase) -> None:

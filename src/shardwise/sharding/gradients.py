@@ -4,7 +4,10 @@ import torch
 
 from shardwise.comm.groups import Groups
 from shardwise.comm.transport import Transfer, own_range
+from shardwise.offload.disk import put_away
+from shardwise.offload.stores import Store
 from shardwise.sharding.layout import FlatLayout, Placement
+from shardwise.sharding.storage import Storage
 
 
 class FlatGradients:
@@ -13,12 +16,13 @@ class FlatGradients:
     The padding between parameters is never initialised, so read gradients by parameter.
     """
 
-    def __init__(
-        self, layout: FlatLayout, placement: Placement, dtype: torch.dtype, wire_dtype: torch.dtype, groups: Groups
-    ) -> None:
+    def __init__(self, layout: FlatLayout, placement: Placement, storage: Storage, groups: Groups) -> None:
         self._layout = layout
-        self._dtype = dtype
-        self._wire_dtype = wire_dtype
+        self._dtype = storage.gradient
+        self._wire_dtype = storage.wire
+        offloaded = storage.trainable and storage.state_store != Store(groups.device)
+        self._parking = storage.state_store.zeros(len(layout.state), self._dtype) if offloaded else None
+        """Where `reduced` rests under offload."""
         self._pool = groups.pool
         self._device = groups.device
         transports = [groups.transport("reduce", placement.teams(axis)) for axis in ("weight_shards", "spread")]
@@ -35,6 +39,15 @@ class FlatGradients:
     @property
     def has_local(self) -> bool:
         return self._local is not None
+
+    @property
+    def is_parked(self) -> bool:
+        """`reduced` is then the same memory in every window."""
+        return self._parking is not None
+
+    def wait_until_parked(self) -> None:
+        if self.is_parked and self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
     def add(self, index: int, gradient: torch.Tensor, factor: float) -> None:
         if self._local is None:
@@ -63,11 +76,7 @@ class FlatGradients:
             yield from transport.reduce_scatter(buffer, mean)
             self._pool.give_back(buffer)
             buffer = mean
-        if self.reduced is None:
-            self.reduced = buffer
-        else:
-            self.reduced += buffer
-            self._pool.give_back(buffer)
+        self._accumulate(buffer)
 
     def average_replicas(self) -> Transfer:
         """Safe to repeat: the part that is already the same on all replicas is its own mean."""
@@ -82,18 +91,18 @@ class FlatGradients:
         own_range(buffer, self._replicas).copy_(mean)
         self._pool.give_back(mean)
         yield from self._replicas.gather(buffer)
-        self.reduced = self._converted(buffer, self._dtype)
+        self._accumulate(self._converted(buffer, self._dtype))
 
     def mark_used(self, index: int) -> None:
         """Make room for a gradient that the caller will write to `reduced` itself."""
         if self.reduced is None:
-            self.reduced = self._take(len(self._layout.state), self._dtype).zero_()
+            self._accumulate(self._take(len(self._layout.state), self._dtype).zero_())
         self.used.add(index)
 
     def clear(self) -> None:
         for buffer in (self._local, self.reduced):
             if buffer is not None:
-                self._pool.give_back(buffer)
+                self._give_back(buffer)
         self._local = self.reduced = None
         self._in_local, self.used = set(), set()
         self.replicas_differ = False
@@ -101,9 +110,27 @@ class FlatGradients:
     def _take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         return self._pool.take(numel, dtype, self._device)
 
+    def _give_back(self, buffer: torch.Tensor) -> None:
+        if buffer is self._parking:
+            put_away(buffer)
+        else:
+            self._pool.give_back(buffer)
+
+    def _accumulate(self, buffer: torch.Tensor) -> None:
+        if self.reduced is not None:
+            buffer += self.reduced.to(self._device, non_blocking=True)
+            self._give_back(self.reduced)
+        self.reduced = buffer
+        if self._parking is not None:
+            # From a GPU this copy is only queued. `wait_until_parked` comes before the host reads it.
+            self.reduced = self._parking.copy_(buffer, non_blocking=True)
+            put_away(self._parking)
+            self._pool.give_back(buffer)
+
     def _converted(self, buffer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if buffer.dtype == dtype:
+        """In a buffer from the pool."""
+        if buffer.dtype == dtype and buffer is not self._parking:
             return buffer
-        converted = self._take(buffer.numel(), dtype).copy_(buffer)
-        self._pool.give_back(buffer)
+        converted = self._take(buffer.numel(), dtype).copy_(buffer, non_blocking=True)
+        self._give_back(buffer)
         return converted

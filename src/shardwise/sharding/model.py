@@ -12,6 +12,8 @@ from shardwise.comm.agreement import Agreement, Call, Level
 from shardwise.comm.groups import Groups
 from shardwise.comm.transport import Transfer, finish
 from shardwise.errors import UsageError
+from shardwise.offload.disk import put_away
+from shardwise.offload.stores import Store
 from shardwise.platforms.seam import Parameter, Platform
 from shardwise.sharding.executor import Executor, Sync
 from shardwise.sharding.scheduler import Budgets, Scheduler, UnitPolicy
@@ -123,9 +125,14 @@ class ShardedModel:
         """After an update, hand each rank's new weights to the ranks that keep them too."""
         transfers: list[Transfer] = []
         for buffer in self.buffers:
-            if buffer.publish_over:
-                transfers.append(buffer.publish_over.gather(buffer.weights.shard))
+            shard = buffer.weights.shard
+            if buffer.publish_over and buffer.storage.weight_store == Store(self.groups.device):
+                transfers.append(buffer.publish_over.gather(shard))
                 next(transfers[-1])
+            elif buffer.publish_over:  # offloaded shards pass through the device one at a time
+                staged = shard.to(self.groups.device)
+                finish(buffer.publish_over.gather(staged))
+                put_away(shard.copy_(staged))
         with self.timeline.waiting():
             for transfer in transfers:
                 finish(transfer)
@@ -151,11 +158,15 @@ class ShardedModel:
             slot.buffer.view(slot.index).copy_(value)
 
     def assemble(self, slot: Slot, part: torch.Tensor) -> torch.Tensor:
-        """Join the ranks' parts of one parameter's state into its true shape. All ranks must have met."""
+        """Join the parts of a parameter's state, or one rank's whole, in its true shape. Ranks must have met."""
         placement = slot.buffer.placement
         full = torch.zeros(slot.parameter.shape, dtype=part.dtype, device=self.groups.device)
         if placement.state_shards == 1 or placement.coordinate(dist.get_rank(), "replicas") == 0:
-            slot.part_of(full).copy_(part)
+            if part.numel() == full.numel():
+                full.copy_(part.view(full.shape))
+            elif part.numel():
+                slot.part_of(full).copy_(part)
+            put_away(part)
         if placement.state_shards > 1:
             dist.all_reduce(full.view(-1).view(torch.uint8))  # one rank fills each byte, so the sum is exact
         return full

@@ -1,7 +1,6 @@
 """A unit's memory: one flat buffer for each kind of parameter in it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,19 +14,8 @@ from shardwise.sharding.gradients import FlatGradients
 from shardwise.sharding.heap import release_freed_pages
 from shardwise.sharding.layout import Placement, lay_out
 from shardwise.sharding.partition import UnitPlan
+from shardwise.sharding.storage import Storage
 from shardwise.sharding.weights import FlatWeights
-
-
-@dataclass(frozen=True)
-class Storage:
-    """How a parameter is kept. Those that agree on all of it share a buffer."""
-
-    trainable: bool
-    compute: torch.dtype
-    master: torch.dtype
-    gradient: torch.dtype
-    wire: torch.dtype
-    home: torch.device
 
 
 class FlatBuffer:
@@ -36,14 +24,14 @@ class FlatBuffer:
         self.storage = storage
         self.placement = placement if storage.trainable else placement.without_state()
         self.layout = lay_out([p.shape for p in parameters], self.placement, dist.get_rank())
-        self.weights = FlatWeights(self.layout, self.placement, storage.compute, storage.master, storage.home)
+        self.weights = FlatWeights(self.layout, self.placement, storage)
         self.full = None if placement.transient else self.weights.shard
         """All the weights, in the compute dtype. At rest, a transient buffer has none."""
 
     def connect(self, groups: Groups) -> None:
         self.gather_over: Transport | None = groups.transport("gather", self.placement.teams("weight_shards"))
         self.publish_over: Transport | None = groups.transport("gather", self.placement.teams("spread"))
-        self.gradients = FlatGradients(self.layout, self.placement, self.storage.gradient, self.storage.wire, groups)
+        self.gradients = FlatGradients(self.layout, self.placement, self.storage, groups)
 
     def view(self, index: int) -> torch.Tensor:
         """One parameter's full weights."""

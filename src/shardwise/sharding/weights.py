@@ -3,34 +3,32 @@
 import torch
 
 from shardwise.comm.transport import Transfer, Transport
+from shardwise.offload.disk import put_away
 from shardwise.precision.rounding import adopt_edits
 from shardwise.sharding.layout import FlatLayout, Placement
+from shardwise.sharding.storage import Storage
 
 
 class FlatWeights:
     """`shard` is what gathers are served from, and `master` is what the optimizer updates.
 
     Where weights are resident, `shard` is the whole buffer and the model views it. `master` is part of `shard`
-    whenever their dtypes agree.
+    whenever their dtypes and devices agree.
     """
 
-    def __init__(
-        self,
-        layout: FlatLayout,
-        placement: Placement,
-        dtype: torch.dtype,
-        master_dtype: torch.dtype,
-        home: torch.device,
-    ) -> None:
-        self.dtype = dtype
+    def __init__(self, layout: FlatLayout, placement: Placement, storage: Storage) -> None:
         self._layout = layout
         # A gather copies the shard in any case, so it can round straight from the masters.
-        rounds_on_gather = placement.transient and placement.spread == 1
-        self.shard = torch.zeros(len(layout.weights), dtype=master_dtype if rounds_on_gather else dtype, device=home)
+        together = storage.weight_store == storage.state_store
+        rounds_on_gather = placement.transient and placement.spread == 1 and together
+        self.shard = storage.weight_store.zeros(
+            len(layout.weights), storage.master if rounds_on_gather else storage.compute
+        )
         owned = self.shard[layout.state.within(layout.weights)]
-        self.rounded = None if self.shard.dtype == master_dtype else owned
-        """The part of `shard` that mirrors `master` in a narrower dtype, if there is one."""
-        self.master = owned if self.rounded is None else torch.zeros_like(owned, dtype=master_dtype)
+        alike = self.shard.dtype == storage.master and self.shard.device == storage.state_store.device
+        self.rounded = None if alike else owned
+        """The part of `shard` that mirrors `master`, in a narrower dtype or on another device, if there is one."""
+        self.master = owned if alike else storage.state_store.zeros(len(layout.state), storage.master)
 
     def write(self, index: int, value: torch.Tensor) -> None:
         """Take this rank's part of one parameter's full value. Masters get it before any rounding."""
@@ -38,9 +36,11 @@ class FlatWeights:
         self.shard[slot.within(self._layout.weights)].copy_(flat[self._layout.weights.within(slot)])
         if self.rounded is not None:
             self.master[slot.within(self._layout.state)].copy_(flat[self._layout.state.within(slot)])
+        put_away(self.shard, self.master)
 
     def gather(self, full: torch.Tensor, transport: Transport | None) -> Transfer:
-        full[self._layout.weights.within(self._layout.whole)].copy_(self.shard)
+        full[self._layout.weights.within(self._layout.whole)].copy_(self.shard, non_blocking=True)
+        put_away(self.shard)
         if transport:
             yield from transport.gather(full)
 
@@ -50,8 +50,9 @@ class FlatWeights:
 
     def adopt_edits(self, full: torch.Tensor) -> None:
         """Keep what the user wrote to the full weights. Masters that were not written to keep their precision."""
-        edited = full[self._layout.weights.within(self._layout.whole)].to(self.shard.device)
+        edited = full[self._layout.weights.within(self._layout.whole)]
         if full is not self.shard:
             adopt_edits(self.shard, edited)
         if self.rounded is not None:
             adopt_edits(self.master, self.rounded)
+        put_away(self.shard, self.master)

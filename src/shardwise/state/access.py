@@ -58,7 +58,7 @@ def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, opti
     if not kinds or not isinstance(kinds[0], str):
         raise UsageError(f"the optimizer has no {optim_state_key!r} of the shape of {slot.parameter.name} yet")
     if kept is not None:
-        kept.copy_(slot.part_of(value.detach()))
+        kept.copy_(value.detach() if kept.shape == value.shape else slot.part_of(value.detach()))
 
 
 def _meet(

@@ -1,39 +1,6 @@
-"""The two passes of the fused step, for CPUs (`cpu`) and for any device (`foreach`)."""
+"""The two passes of the fused step: numba kernels for CPUs (`cpu`), and torch's for any device (`foreach`).
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
-
-import torch
-
-
-@dataclass(frozen=True)
-class AdamSettings:
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    decoupled: bool
-    bias_correction: bool
-
-
-@dataclass(frozen=True)
-class AdamRow:
-    """One parameter's elements on this rank. All tensors are contiguous."""
-
-    master: torch.Tensor
-    rounded: torch.Tensor | None
-    """The half-precision weights, where they are kept beside the masters."""
-    gradient: torch.Tensor
-    exp_avg: torch.Tensor
-    exp_avg_sq: torch.Tensor
-    step: int
-
-
-class Kernels(Protocol):
-    def sum_of_squares(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """A float64 scalar, which is not finite if any element is not."""
-
-    def adam(self, rows: Sequence[AdamRow], settings: AdamSettings, gradient_factor: float) -> None:
-        """Scale the gradients, update, and write the rounded weights. Edits of those are carried over first."""
+An update kernel takes these operands, flat and of one length, and then its algorithm's scalars:
+master, the rounded weights (or None), gradient, first moment (or None), second moment (or None).
+It scales the gradient, updates, and writes the rounded weights, having first carried over any edit of them.
+"""

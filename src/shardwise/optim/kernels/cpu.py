@@ -1,6 +1,5 @@
 """Vectorised numba kernels, compiled on first use and cached on disk."""
 
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,7 +8,8 @@ import numba
 import numpy as np
 import torch
 
-from shardwise.optim.kernels import AdamRow, AdamSettings
+from shardwise.offload.conveyor import Operands
+from shardwise.optim.algorithms import AdagradScalars, AdamScalars, LionScalars, Scalars, SgdScalars
 from shardwise.optim.kernels.formats import as_array, narrow, widen
 
 # Work is cut the same way for any number of threads, so that results do not depend on it.
@@ -32,28 +32,80 @@ def _sum_of_squares(values: Any) -> float:
     return total
 
 
+def _load(master: Any, rounded: Any, i: int) -> Any:
+    weight = widen(master[i])
+    if rounded is not None:
+        seen = rounded[i]
+        weight = weight if narrow(weight, rounded) == seen else widen(seen)
+    return weight
+
+
+def _store(master: Any, rounded: Any, i: int, weight: Any) -> None:
+    master[i] = narrow(weight, master)
+    if rounded is not None:
+        rounded[i] = narrow(weight, rounded)
+
+
+def _with_l2(gradient: Any, weight: Any, l2: Any) -> Any:
+    return gradient + l2 * weight if l2 != 0 else gradient  # 0 x infinity would be NaN
+
+
+load, store, with_l2 = _compiled(_load), _compiled(_store), _compiled(_with_l2)
+
+
 def _adam(master: Any, rounded: Any, gradient: Any, exp_avg: Any, exp_avg_sq: Any, scalars: Any) -> None:
     factor, l2, decay, gain1, beta2, gain2, step_size, root_correction2, eps = scalars
     for i in range(master.size):
-        weight = widen(master[i])
-        if rounded is not None:
-            seen = rounded[i]
-            weight = weight if narrow(weight, rounded) == seen else widen(seen)
-        grad = widen(gradient[i]) * factor + l2 * weight
+        weight = load(master, rounded, i)
+        grad = with_l2(widen(gradient[i]) * factor, weight, l2)
         first = widen(exp_avg[i])
         first += gain1 * (grad - first)
         second = beta2 * widen(exp_avg_sq[i]) + gain2 * grad * grad
-        weight = weight * decay - step_size * first / (np.sqrt(second) / root_correction2 + eps)
         exp_avg[i] = narrow(first, exp_avg)
         exp_avg_sq[i] = narrow(second, exp_avg_sq)
-        master[i] = narrow(weight, master)
-        if rounded is not None:
-            rounded[i] = narrow(weight, rounded)
+        store(master, rounded, i, weight * decay - step_size * first / (np.sqrt(second) / root_correction2 + eps))
+
+
+def _adagrad(master: Any, rounded: Any, gradient: Any, squares: Any, _: None, scalars: Any) -> None:
+    factor, l2, rate, eps = scalars
+    for i in range(master.size):
+        weight = load(master, rounded, i)
+        grad = with_l2(widen(gradient[i]) * factor, weight, l2)
+        total = widen(squares[i]) + grad * grad
+        squares[i] = narrow(total, squares)
+        store(master, rounded, i, weight - rate * grad / (np.sqrt(total) + eps))
+
+
+def _sgd(master: Any, rounded: Any, gradient: Any, velocity: Any, _: None, scalars: Any) -> None:
+    factor, l2, rate, momentum, gain, nesterov = scalars
+    for i in range(master.size):
+        weight = load(master, rounded, i)
+        grad = with_l2(widen(gradient[i]) * factor, weight, l2)
+        if velocity is not None:
+            speed = momentum * widen(velocity[i]) + gain * grad
+            velocity[i] = narrow(speed, velocity)
+            grad = grad + momentum * speed if nesterov != 0 else speed
+        store(master, rounded, i, weight - rate * grad)
+
+
+def _lion(master: Any, rounded: Any, gradient: Any, exp_avg: Any, _: None, scalars: Any) -> None:
+    factor, decay, rate, beta1, gain1, beta2, gain2 = scalars
+    for i in range(master.size):
+        grad, average = widen(gradient[i]) * factor, widen(exp_avg[i])
+        blend = beta1 * average + gain1 * grad
+        exp_avg[i] = narrow(beta2 * average + gain2 * grad, exp_avg)
+        sign = np.float32(blend > 0) - np.float32(blend < 0)
+        store(master, rounded, i, load(master, rounded, i) * decay - rate * sign)
 
 
 # Reordering the sum lets it vectorise. No flag here may assume that values are finite.
 _sum_of_squares_kernel = _compiled(_sum_of_squares, fastmath={"reassoc", "contract"})
-_adam_kernel = _compiled(_adam)
+_KERNELS = {
+    AdamScalars: _compiled(_adam),
+    AdagradScalars: _compiled(_adagrad),
+    SgdScalars: _compiled(_sgd),
+    LionScalars: _compiled(_lion),
+}
 
 
 def sum_of_squares(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -61,37 +113,14 @@ def sum_of_squares(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.tensor(sum(_run(_sum_of_squares_kernel, calls)), dtype=torch.float64, device="cpu")
 
 
-def adam(rows: Sequence[AdamRow], settings: AdamSettings, gradient_factor: float) -> None:
-    scalars = {step: _adam_scalars(settings, gradient_factor, step) for step in {row.step for row in rows}}
-    calls = [
-        (*piece, scalars[row.step])
-        for row in rows
-        for piece in _pieces([row.master, row.rounded, row.gradient, row.exp_avg, row.exp_avg_sq])
-    ]
-    _run(_adam_kernel, calls)
+def update(jobs: Sequence[tuple[Scalars, Operands]]) -> None:
+    """All jobs are of one algorithm."""
+    arrays = {scalars: np.array(scalars, dtype=np.float32) for scalars in {scalars for scalars, _ in jobs}}
+    calls = [(*piece, arrays[scalars]) for scalars, operands in jobs for piece in _pieces(operands)]
+    _run(_KERNELS[type(jobs[0][0])], calls)
 
 
-def _adam_scalars(settings: AdamSettings, gradient_factor: float, step: int) -> np.ndarray[Any, Any]:
-    correction1, correction2 = (
-        1 - b**step if settings.bias_correction else 1 for b in (settings.beta1, settings.beta2)
-    )
-    return np.array(
-        [
-            gradient_factor,
-            0 if settings.decoupled else settings.weight_decay,
-            1 - settings.lr * settings.weight_decay if settings.decoupled else 1,
-            1 - settings.beta1,
-            settings.beta2,
-            1 - settings.beta2,
-            settings.lr / correction1,
-            math.sqrt(correction2),
-            settings.eps,
-        ],
-        dtype=np.float32,
-    )
-
-
-def _pieces(tensors: Sequence[torch.Tensor | None]) -> list[tuple[Any, ...]]:
+def _pieces(tensors: Operands) -> list[tuple[Any, ...]]:
     arrays = [None if tensor is None else as_array(tensor) for tensor in tensors]
     (size,) = {array.size for array in arrays if array is not None}  # the kernels check no bounds
     return [

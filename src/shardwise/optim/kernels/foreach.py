@@ -1,15 +1,17 @@
 """The fused step on torch's multi-tensor operations. Nothing here makes the host wait for the device."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from shardwise.optim.kernels import AdamRow, AdamSettings
+from shardwise.offload.conveyor import Operands
+from shardwise.optim.algorithms import AdamScalars, Scalars
 from shardwise.precision.rounding import adopt_edits
 
 # torch's fused Adam wants one dtype, so narrower tensors are widened. This bounds the copies, in elements.
 _BATCH = 1 << 26
-# No bias correction is the same as that of a very late step.
+# The scalars already hold the bias correction, and that of a very late step is none.
 _LATE_STEP = 1e30
 
 
@@ -22,47 +24,44 @@ def sum_of_squares(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat(norms).square().sum()
 
 
-def adam(rows: Sequence[AdamRow], settings: AdamSettings, gradient_factor: float) -> None:
-    fused = torch._fused_adamw_ if settings.decoupled else torch._fused_adam_
-    for batch in _batches(rows):
-        for row in batch:
-            if row.rounded is not None:
-                adopt_edits(row.master, row.rounded)
-        stored = [[row.master for row in batch], [row.exp_avg for row in batch], [row.exp_avg_sq for row in batch]]
-        masters, exp_avgs, exp_avg_sqs = wide = [[tensor.float() for tensor in column] for column in stored]
-        gradients = [row.gradient.float() for row in batch]
-        torch._foreach_mul_(gradients, gradient_factor)
-        steps = {
-            step: masters[0].new_full((), step if settings.bias_correction else _LATE_STEP)
-            for step in {row.step for row in batch}
-        }
-        fused(
-            *(masters, gradients, exp_avgs, exp_avg_sqs, [], [steps[row.step] for row in batch]),
-            lr=settings.lr,
-            beta1=settings.beta1,
-            beta2=settings.beta2,
-            weight_decay=settings.weight_decay,
-            eps=settings.eps,
+def update(jobs: Sequence[tuple[Scalars, Operands]]) -> None:
+    """Adam only. torch's own step for the other algorithms is already made of multi-tensor operations."""
+    for scalars, batch in _batches(jobs):
+        assert isinstance(scalars, AdamScalars)
+        masters, rounded, gradients, exp_avgs, exp_avg_sqs = zip(*batch, strict=True)
+        for master, half in zip(masters, rounded, strict=True):
+            if half is not None:
+                adopt_edits(master, half)
+        stored = (masters, gradients, exp_avgs, exp_avg_sqs)
+        wide = [[tensor.float() for tensor in column] for column in stored]
+        torch._foreach_mul_(wide[1], scalars.gradient_factor)
+        rate = scalars.step_size * scalars.root_correction2
+        if scalars.decay != 1:
+            torch._foreach_mul_(wide[0], scalars.decay)
+        torch._fused_adam_(
+            *(wide[0], wide[1], wide[2], wide[3], [], [wide[0][0].new_full((), _LATE_STEP)] * len(batch)),
+            lr=rate,
+            beta1=1 - scalars.gain1,
+            beta2=scalars.beta2,
+            weight_decay=scalars.l2,
+            eps=scalars.eps * scalars.root_correction2,
             amsgrad=False,
             maximize=False,
         )
-        pairs = [pair for kept, new in zip(stored, wide, strict=True) for pair in zip(kept, new, strict=True)]
-        _copy([(kept, new) for kept, new in pairs if kept is not new])
-        _copy([(row.rounded, new) for row, new in zip(batch, masters, strict=True) if row.rounded is not None])
+        for targets, sources in ((masters, wide[0]), (rounded, wide[0]), (exp_avgs, wide[2]), (exp_avg_sqs, wide[3])):
+            if pairs := [(t, s) for t, s in zip(targets, sources, strict=True) if t is not None and t is not s]:
+                torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
-def _copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    if pairs:
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
-
-
-def _batches(rows: Sequence[AdamRow]) -> Iterator[list[AdamRow]]:
-    batch, size = [], 0
-    for row in rows:
-        batch.append(row)
-        size += row.master.numel()
-        if size >= _BATCH:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _batches(jobs: Sequence[tuple[Scalars, Operands]]) -> Iterator[tuple[Scalars, list[Any]]]:
+    alike: dict[Scalars, list[Any]] = {}
+    for scalars, operands in jobs:
+        alike.setdefault(scalars, []).append(operands)
+    for scalars, members in alike.items():
+        batch, size = [], 0
+        for operands in members:
+            batch.append(operands)
+            size += operands[0].numel()
+            if size >= _BATCH or operands is members[-1]:
+                yield scalars, batch
+                batch, size = [], 0

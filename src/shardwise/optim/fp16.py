@@ -1,0 +1,171 @@
+"""Masters, loss scaling and the fused step for a plain PyTorch or DDP loop, with the calls of Apex and Megatron-LM."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.config.schema import Fp16
+from shardwise.errors import ConfigError, NonFiniteGradientsError, UsageError
+from shardwise.offload.conveyor import Conveyor
+from shardwise.offload.stores import Store
+from shardwise.optim.needs import require_usable
+from shardwise.optim.rules import Fused, OwnStep, Row, Rule, choose_algorithm, sum_of_squares
+from shardwise.optim.wrapper import OptimizerWrapper
+from shardwise.platforms.pytorch.parameter import link_of
+from shardwise.precision.loss_scaler import LossScaler
+
+_SCALER_KEYS = {
+    "scale_window": "loss_scale_window",
+    "min_scale": "min_loss_scale",
+    "delayed_shift": "hysteresis",
+    "consecutive_hysteresis": "consecutive_hysteresis",
+}
+
+
+class FP16Optimizer(OptimizerWrapper):
+    """Gradients stay on the model, in its dtype and scaled. They are unscaled and clipped within the update."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: Mapping[str, Any] | None = None,
+        verbose: bool = False,
+    ) -> None:
+        """`dynamic_loss_args` takes init_scale, scale_window, min_scale, delayed_shift, consecutive_hysteresis."""
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if any(map(link_of, weights)):
+            raise ConfigError("a sharded model has masters already; FP16Optimizer is for plain and DDP models")
+        if not 0 < static_loss_scale < math.inf:
+            raise ConfigError(f"static_loss_scale must be positive, not {static_loss_scale}")
+        require_usable(optimizer, weights[0].device, in_parts=False)
+        super().__init__(optimizer)
+        self.dynamic_loss_scale = dynamic_loss_scale
+        self.overflow = False
+        self._scaler = _dynamic_scaler(dynamic_loss_args or {}) if dynamic_loss_scale else LossScaler(static_loss_scale)
+        self._rows: dict[torch.Tensor, Row] = {}
+        self._norm: float | None = None
+        self._clipping = 1.0
+        for number in range(len(self.param_groups)):
+            self._put_masters_in_place(number)
+        dense = all(weight.is_contiguous() for weight in self._rows)
+        devices, dtypes = {weight.device for weight in self._rows}, {weight.dtype for weight in self._rows}
+        algorithm = choose_algorithm(optimizer, devices, dtypes) if dense else None
+        self._rule: Rule = Fused(optimizer, algorithm, torch.float32, Conveyor()) if algorithm else OwnStep(optimizer)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        self._scaler.scale = float(scale)
+
+    cur_scale = loss_scale
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+        self._put_masters_in_place(len(self.param_groups) - 1)
+
+    def zero_grad(self, set_to_none: bool = True, set_grads_to_None: bool = True) -> None:
+        for weight in self._rows:
+            weight.grad = None
+        self._norm, self._clipping = None, 1.0
+
+    def backward(self, loss: torch.Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
+        self._norm, self._clipping = None, 1.0
+        if update_master_grads:
+            self.update_master_grads()
+
+    def update_master_grads(self) -> None:
+        """Measure the gradients, and set `overflow`. Call it after any all-reduce of your own."""
+        gradients = [gradient for _, gradient in self._with_gradients()]
+        squares = sum_of_squares(gradients, gradients[0].device, Conveyor()) if gradients else 0
+        self._norm, self._clipping = math.sqrt(squares) / self.loss_scale, 1.0
+        self.overflow = not math.isfinite(self._norm)
+        if self.overflow:  # now, not in `step`, which some scripts leave out after an overflow
+            if self._scaler.exhausted:
+                raise NonFiniteGradientsError(f"gradients overflow even at the minimum loss scale, {self.loss_scale:g}")
+            self._scaler.update(overflow=True)
+
+    def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
+        """Returns the unscaled norm before clipping, or -1 after an overflow."""
+        if self._norm is None:
+            self.update_master_grads()
+        if self.overflow or self._norm is None:
+            return -1.0
+        norm = self._norm
+        if norm_type != 2:
+            norms = [torch.linalg.vector_norm(g, norm_type, dtype=torch.float64) for _, g in self._with_gradients()]
+            norm = float(nn.utils.get_total_norm(norms, norm_type)) / self.loss_scale
+        norm *= self._clipping
+        self._clipping *= min(1.0, max_norm / (norm + 1e-6))
+        return norm
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        """Skipped after an overflow. The gradients are used up either way."""
+        loss = closure() if closure else None
+        if self._norm is None:
+            self.update_master_grads()
+        if not self.overflow:
+            with torch.no_grad():
+                self._rule.apply(self._with_gradients(), self._clipping / self.loss_scale)
+            torch.autograd.graph.increment_version(list(self._rows))
+            self._scaler.update(overflow=False)
+        self._note_step()
+        self.zero_grad()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer_state_dict": self.optimizer.state_dict(),
+            "masters": [row.master.detach() for row in self._rows.values() if row.rounded is not None],
+            "loss_scaler": {key: getattr(self._scaler, key) for key in ("scale", "credit", "clean_steps")},
+            "overflow": self.overflow,
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        halves = {weight: row.master for weight, row in self._rows.items() if row.rounded is not None}
+        if [master.shape for master in state_dict.get("masters", [])] != [weight.shape for weight in halves]:
+            raise UsageError(
+                "this state dict was not saved by an FP16Optimizer with the same half-precision parameters"
+            )
+        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+        for (weight, master), saved in zip(halves.items(), state_dict["masters"], strict=True):
+            weight.copy_(master.copy_(saved))
+        vars(self._scaler).update(state_dict["loss_scaler"])
+        self.overflow = state_dict["overflow"]
+
+    def _with_gradients(self) -> list[tuple[Row, torch.Tensor]]:
+        rows = []
+        for weight, row in self._rows.items():
+            if weight.grad is not None:
+                rounded = None if row.rounded is None else weight.detach()  # its `data` may have been replaced
+                rows.append((Row(row.master, row.group, rounded, row.store), weight.grad.to_dense().contiguous()))
+        return rows
+
+    def _put_masters_in_place(self, number: int) -> None:
+        weights = self.param_groups[number]["params"]
+        for place, weight in enumerate(weights):
+            is_half = weight.dtype in (torch.float16, torch.bfloat16)
+            weights[place] = master = nn.Parameter(weight.detach().float()) if is_half else weight
+            self._rows[weight] = Row(master, number, weight.detach() if is_half else None, Store(weight.device))
+            for key, value in self.state.pop(weight, {}).items():
+                is_moment = isinstance(value, torch.Tensor) and value.dtype == weight.dtype
+                self.state[master][key] = value.to(master.dtype) if is_moment else value
+
+
+def _dynamic_scaler(options: Mapping[str, Any]) -> LossScaler:
+    rest = dict(options)
+    start = float(rest.pop("init_scale", 2**16))
+    if rest.pop("scale_factor", 2) != 2 or not rest.keys() <= _SCALER_KEYS.keys():
+        raise ConfigError(f"dynamic_loss_args takes init_scale, {', '.join(_SCALER_KEYS)}, and a scale_factor of 2")
+    settings = Fp16.model_validate({"hysteresis": 1, **{_SCALER_KEYS[key]: value for key, value in rest.items()}})
+    return LossScaler(start, settings, settings.hysteresis)
