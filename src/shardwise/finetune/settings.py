@@ -108,7 +108,8 @@ def _try_out(settings: Config, nproc: int) -> None:
     """Raise now what `initialize` would raise on every rank."""
     placement_for(settings.zero_optimization, nproc)
     assert settings.optimizer
-    optimizer = build_optimizer(settings.optimizer, [torch.nn.Parameter(torch.zeros(2, 2))])
+    stand_in = torch.nn.Linear(2, 2, bias=False)
+    optimizer = build_optimizer(settings.optimizer, list(stand_in.parameters()), stand_in)
     if settings.scheduler:
         build_scheduler(settings.scheduler, optimizer)
 
