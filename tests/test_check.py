@@ -77,6 +77,11 @@ def test_it_passes_if_some_rank_count_fits(check, total, micro, accumulation, ze
         assert (status, report["settings"]["gradient_accumulation_steps"]) == (0, expected)
 
 
+def test_it_agrees_with_initialize_on_real_configs(check, shared):
+    for path in (shared / "configs").glob("*.json"):
+        assert check(path.read_text())[0] == bool(review_config(read_config(path)).errors), path.name
+
+
 def test_a_broken_file_still_gives_json(check):
     status, report = check('{"a": ]', "--json")
     assert status == 1 and "line 1" in report["errors"][0]["message"]

@@ -60,6 +60,7 @@ SPELLINGS = {
     "crlf": TEXT.replace("\n", "\r\n"),
     "comments": "# a\n" + TEXT.replace("8,", "8, // b\n /* c */"),
     "comment keys": TEXT.replace('"lr"', '"_comment": "auto", "lr"').replace('"stage"', '"comment": 1, "stage"'),
+    "fenced": f"```json\n{TEXT}\n```\n",
     "trailing commas": TEXT.replace("true", "true,"),
     "missing commas": TEXT.replace(",\n", "\n"),
     "python": repr(CLEAN),
@@ -251,6 +252,10 @@ def test_all_problems_are_reported_together(written):
 def test_a_wrong_value_is_named(raw, message):
     with pytest.raises(ConfigError, match=message):
         validate_config(raw)
+
+
+def test_a_path_may_hold_any_visible_text():
+    assert validate_config({"tensorboard": {"job_name": "caf\xe9\xa0run"}}).tensorboard.job_name == "caf\xe9\xa0run"
 
 
 def test_quoted_false_in_params_is_false():

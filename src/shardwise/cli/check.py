@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -34,7 +35,9 @@ def command(
             raise
         report = {"ok": False, "world_size": world_size, "settings": {}, "auto": {}, **{key: [] for key in _SECTIONS}}
         report["errors"] = [{"level": "error", "key": "", "line": None, "message": str(error)}]
-    typer.echo(json.dumps(report, indent=2, default=dataclasses.asdict) if as_json else "\n".join(_lines(report)))
+    text = json.dumps(report, indent=2, default=dataclasses.asdict) if as_json else "\n".join(_lines(report))
+    encoding = sys.stdout.encoding or "utf-8"
+    typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
     raise typer.Exit(0 if report["ok"] else 1)
 
 

@@ -145,7 +145,7 @@ def _intended(prefix: str, key: str) -> str | None:
     if short is None:
         return None
     near = [name for name in places[short] if name.startswith(prefix)]
-    if not near and len(places[short]) > 2:  # such as "enabled"
+    if not near and len(places[short]) > 1:  # such as "enabled" or "type"
         return None
     return min(near or places[short], key=lambda name: name.count("."))
 

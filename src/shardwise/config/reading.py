@@ -72,7 +72,8 @@ def _decode(content: bytes, origin: str) -> str:
     encoding = json.detect_encoding(content)
     for attempt in (encoding, "cp1252") if encoding == "utf-8" else (encoding,):
         try:
-            return re.sub("\r\n?", "\n", content.decode(attempt)).lstrip("\ufeff").rstrip("\x1a\0")
+            text = re.sub("\r\n?", "\n", content.decode(attempt)).lstrip("\ufeff").rstrip("\x1a\0")
+            return re.sub(r"(?m)^```\w*$", "", text)  # pasted from a page
         except UnicodeDecodeError as error:
             position = error.start
     raise ConfigError(f"{origin} is not text in UTF-8, UTF-16 or Windows-1252 (byte {position})")

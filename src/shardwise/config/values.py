@@ -1,6 +1,7 @@
 """The kinds of value that keys take, in the spellings that people use."""
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
@@ -42,7 +43,7 @@ def _path(value: object) -> object:
 
 
 def _usable_path(value: str) -> str:
-    if not value.isprintable():
+    if re.search("[\x00-\x1f\x7f-\x9f]", value):
         raise ValueError("has a control character; write a backslash as \\\\ or /")
     return value
 
