@@ -12,6 +12,7 @@ from ranks import run_ranks
 import shardwise
 from shardwise.comm.transport import PeerTransport
 from shardwise.config.validation import validate_config
+from shardwise.offload.disk import is_on_disk
 from shardwise.planning.choices import cheapest, choices_for, starting_config
 from shardwise.planning.models import outline_of_pretrained, outline_of_size
 from shardwise.planning.needs import Job, needs_of
@@ -28,11 +29,19 @@ def llama(tmp_path_factory):
 
 
 def _state_bytes(engine):
+    """In memory, and on disk."""
     tensors = [value for state in engine.optimizer.state.values() for value in state.values()]
     for buffer in engine._sharded.buffers:
-        tensors += [buffer.weights.shard, buffer.weights.master, buffer.gradients.reduced, buffer.gradients._local]
-    storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        gradients = buffer.gradients
+        tensors += [
+            buffer.weights.shard,
+            buffer.weights.master,
+            gradients.reduced,
+            gradients._local,
+            gradients._parking,
+        ]
+    storages = {t.untyped_storage().data_ptr(): t for t in tensors if isinstance(t, torch.Tensor)}.values()
+    return [sum(t.untyped_storage().nbytes() for t in storages if is_on_disk(t) == wanted) for wanted in (False, True)]
 
 
 def _plan_and_run(folder, cases):
@@ -50,23 +59,27 @@ def _plan_and_run(folder, cases):
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **ADAM, **settings}
         model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
         engine = shardwise.initialize(model=model, config=config)[0]
-        tokens, peak = torch.arange(8)[None], 0
+        tokens, held = torch.arange(8)[None], []
         for _ in range(2):
             sent.clear()
             for _ in range(engine.gradient_accumulation_steps()):
                 engine.backward(engine(tokens, labels=tokens).loss)
-                peak = max(peak, _state_bytes(engine))
+                held.append(_state_bytes(engine))
                 engine.step()
         planned = needs_of(job, validate_config(config))
-        gathered = [None] * dist.get_world_size()
-        dist.all_gather_object(gathered, peak)
-        assert planned.device_state == pytest.approx(max(gathered), rel=0.05), config
+        peaks = torch.tensor(held).amax(0)
+        dist.all_reduce(peaks, dist.ReduceOp.MAX)
+        in_memory, on_disk = peaks.tolist()
+        # On a CPU, the host is the device. What the plan adds to the host for disk offload is buffers, not state.
+        assert planned.device_state + (0 if on_disk else planned.host) == pytest.approx(in_memory, rel=0.05), config
+        assert planned.disk == pytest.approx(on_disk, rel=0.05), config
         assert planned.traffic == pytest.approx(sum(sent), rel=0.05), config
 
 
 def test_state_bytes_and_traffic_match_real_runs(llama):
     cases = [({"stage": stage}, {**BF16, "gradient_accumulation_steps": 2}) for stage in range(4)]
     cases += [({"stage": 1}, {}), ({"stage": 3}, {"optimizer": {"type": "SGD", "params": {"momentum": 0.9}}})]
+    cases += [({"stage": 3, "stage3_max_reuse_distance": 1e9}, BF16)]
     cases += [({"stage": 2}, {**BF16, "data_types": {"grad_accum_dtype": "fp32"}})]
     run_ranks(2, _plan_and_run, llama, cases)
 
@@ -74,6 +87,21 @@ def test_state_bytes_and_traffic_match_real_runs(llama):
 def test_meshes_match_real_runs(llama):
     meshes = [{"stage": 3, "mics_shard_size": 2}, {"stage": 3, "zero_hpz_partition_size": 2}]
     run_ranks(4, _plan_and_run, llama, [(zero, BF16) for zero in meshes])
+
+
+def test_offload_matches_real_runs(tmp_path):
+    # Large enough that little state is under a page, which stays in memory.
+    sizes = {**TINY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
+    transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    disk, host = {"device": "nvme", "nvme_path": str(tmp_path)}, {"device": "cpu"}
+    zeros = [
+        {"stage": 1, "offload_optimizer": disk},
+        {"stage": 2, "offload_optimizer": {**disk, "ratio": 0.5}},
+        {"stage": 3, "offload_optimizer": disk},
+        {"stage": 3, "offload_optimizer": disk, "offload_param": disk, "stage3_param_persistence_threshold": 2e4},
+        {"stage": 3, "offload_optimizer": host, "offload_param": host},
+    ]
+    run_ranks(2, _plan_and_run, str(tmp_path), [(zero, {**BF16, "gradient_accumulation_steps": 2}) for zero in zeros])
 
 
 def test_the_activation_estimate_is_near_what_autograd_saves(llama):
@@ -105,7 +133,7 @@ def test_the_papers_figures_and_the_order_of_recommendations():
     assert [round(plain[stage].device_state / 1e9, 1) for stage in range(3)] == [120, 31.4, 16.6]
     assert plain[3].device_state == pytest.approx(14 * 7.5e9 / 64, rel=0.01)  # masters serve as the weights' shards
     on_disk = next(c for c in choices if c.offload == ("nvme", "nvme") and not c.mesh)
-    assert on_disk.needs.disk == pytest.approx(12 * 7.5e9 / 64, rel=0.01)
+    assert on_disk.needs.disk == pytest.approx(14 * 7.5e9 / 64, rel=0.01)
     assert on_disk.config["zero_optimization"]["offload_param"] == {"device": "nvme", "nvme_path": "/disk"}
 
     def recommended(memory, host=1e12):
@@ -115,7 +143,7 @@ def test_the_papers_figures_and_the_order_of_recommendations():
     assert recommended(80e9) == (1, 8, "none")
     assert recommended(20e9) == (3, 8, "none")
     tight = 0.99 * plain[3].device / 0.9
-    assert (recommended(tight), recommended(tight, host=0.3e9)) == ((3, None, "cpu"), (3, None, "nvme"))
+    assert (recommended(tight), recommended(tight, host=0.5e9)) == ((3, None, "cpu"), (3, None, "nvme"))
     assert recommended(1e6) is None
 
 

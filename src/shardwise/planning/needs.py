@@ -3,23 +3,24 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from shardwise.config.batch import BatchSizes, solve_batch_sizes
-from shardwise.config.schema import Config, NamedWithParams, Zero
-from shardwise.engine.shard import storage_for
+from shardwise.config.schema import Config, NamedWithParams, Offload, Zero
+from shardwise.engine.shard import storage_for, with_offload
+from shardwise.offload.plan import OffloadPlan
+from shardwise.offload.stores import Store
 from shardwise.planning.models import Outline
 from shardwise.platforms.pytorch.platform import describe
 from shardwise.precision.policy import Precision, kept_in_fp32
 from shardwise.sharding.layout import Axis, FlatLayout, Placement, lay_out, placement_for
 from shardwise.sharding.partition import plan_units
-from shardwise.sharding.unit import Storage
+from shardwise.sharding.storage import Storage
 from shardwise.sharding.weights import FlatWeights
 
-_META = torch.device("meta")
-_HOMES = {"none": "device", "cpu": "host", "nvme": "disk"}
+_DEVICE = torch.device("meta")
 
 
 @dataclass(frozen=True)
@@ -58,19 +59,46 @@ class _Buffer:
     layout: FlatLayout
 
 
+@dataclass(frozen=True)
+class _Hollow(Store):
+    """Its tensors have their true sizes, and no memory."""
+
+    home: str = "disk"
+
+    @classmethod
+    def like(cls, store: Store) -> "_Hollow":
+        if isinstance(store, cls):
+            return store
+        return cls(store.device, store.pinned, "device" if store.device == _DEVICE else "host")
+
+    def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros((), dtype=dtype, device=self.device).expand(numel)
+
+
+class _OffloadWithoutDisk(OffloadPlan):
+    """A real disk store needs Linux, and people plan on their laptops."""
+
+    def _store(self, block: Offload, name: str) -> Store:
+        return _Hollow(torch.device("cpu")) if block.device == "nvme" else super()._store(block, name)
+
+
 def needs_of(job: Job, config: Config) -> Needs:
     batch = solve_batch_sizes(config, job.ranks)
     precision = Precision.from_config(config, torch.device("cuda"))
-    units = list(_units(job, config, precision))
+    offload = _OffloadWithoutDisk(config.zero_optimization, _DEVICE)
+    units = list(_units(job, config, precision, offload))
     totals = Counter[str]()
-    for buffer in (buffer for unit in units for buffer in unit):
-        totals.update(_state(buffer, config, precision, batch))
-        totals.update(_traffic(buffer, job, config.zero_optimization, batch))
+    for unit, gathers in zip(units, _gathers(units, config.zero_optimization), strict=True):
+        for buffer in unit:
+            totals.update(_state(buffer, config, precision, batch, gathers))
+            totals.update(_traffic(buffer, job, config.zero_optimization, batch, gathers))
+    in_transit = (offload.conveyor.chunk_size or 0) * offload.conveyor.buffer_count
+    carried = min(1.0, in_transit / (totals["elements on disk"] or 1))
     return Needs(
         device_state=totals["device"],
         buffers=_in_passing(units, config.zero_optimization),
         activations=_activations(job, config, precision, batch),
-        host=totals["host"],
+        host=totals["host"] + round(carried * totals["disk"]),
         disk=totals["disk"],
         traffic=totals["traffic"],
         traffic_between_nodes=totals["between nodes"],
@@ -78,7 +106,7 @@ def needs_of(job: Job, config: Config) -> Needs:
     )
 
 
-def states_per_weight(optimizer: NamedWithParams | None) -> int:
+def _states_per_weight(optimizer: NamedWithParams | None) -> int:
     """An upper bound for Muon, which keeps one for a matrix and two for the rest."""
     kind, params = (optimizer.type, optimizer.params) if optimizer else ("AdamW", {})
     momentum = bool(params.get("momentum"))
@@ -86,12 +114,13 @@ def states_per_weight(optimizer: NamedWithParams | None) -> int:
     return int(counts.get(kind, 1 if kind in ("Lion", "Adagrad", "ASGD") else 2 + bool(params.get("amsgrad"))))
 
 
-def _units(job: Job, config: Config, precision: Precision) -> Iterator[list[_Buffer]]:
+def _units(job: Job, config: Config, precision: Precision, offload: OffloadPlan) -> Iterator[list[_Buffer]]:
     model, zero = job.outline.model, config.zero_optimization
     root, parameters = describe(model, lambda tensor: tensor.requires_grad)
     kept = kept_in_fp32(model, config, precision.half)
-    storage_of: dict[object, Storage] = {p: storage_for(p, precision, kept, _META) for p in parameters}
-    for plan in plan_units(root, placement_for(zero, job.ranks), zero):
+    plans = plan_units(root, placement_for(zero, job.ranks), zero)
+    storage_of = with_offload(plans, {p: storage_for(p, precision, kept, _DEVICE) for p in parameters}, offload)
+    for plan in plans:
         shapes: dict[Storage, list[tuple[int, ...]]] = {}
         for parameter in plan.parameters:
             shapes.setdefault(storage_of[parameter], []).append(parameter.shape)
@@ -102,39 +131,50 @@ def _units(job: Job, config: Config, precision: Precision) -> Iterator[list[_Buf
         ]
 
 
-def _state(buffer: _Buffer, config: Config, precision: Precision, batch: BatchSizes) -> Counter[str]:
-    storage, layout, zero = buffer.storage, buffer.layout, config.zero_optimization
-    weights_home = _HOMES[zero.offload_param.device] if buffer.placement.transient else "device"
-    state_home = _HOMES[zero.offload_optimizer.device]
-    weights = FlatWeights(layout, buffer.placement, storage.compute, storage.master, _META)
-    shard, masters = weights.shard.nbytes, 0 if weights.rounded is None else weights.master.nbytes
-    if state_home != weights_home and storage.trainable:  # kept apart, they cannot share memory
-        shard, masters = len(layout.weights) * storage.compute.itemsize, weights.master.nbytes
-    held = Counter({weights_home: shard})
-    if weights_home != "device":
-        held["offload"] += 2 * batch.accumulation * shard
+def _gathers(units: list[list[_Buffer]], zero: Zero) -> list[int]:
+    """For one micro-batch. The root and the units that run last stay for backward, if they run in the order given."""
+    counts, later = [], 0
+    for number, unit in reversed(list(enumerate(units))):
+        size = sum(len(buffer.layout.whole) for buffer in unit if buffer.placement.transient)
+        is_soon = number == 0 or 2 * later <= zero.stage3_max_reuse_distance
+        is_kept = is_soon and size + later * (number > 0) <= zero.stage3_max_live_parameters
+        counts.append(0 if not size else 1 if is_kept else 2)
+        later += size
+    return counts[::-1]
+
+
+def _state(buffer: _Buffer, config: Config, precision: Precision, batch: BatchSizes, gathers: int) -> Counter[str]:
+    storage, layout = buffer.storage, buffer.layout
+    weight_store, state_store = _Hollow.like(storage.weight_store), _Hollow.like(storage.state_store)
+    weights = FlatWeights(
+        layout, buffer.placement, replace(storage, weight_store=weight_store, state_store=state_store)
+    )
+    held = Counter({weight_store.home: weights.shard.nbytes})
+    if weight_store.home != "device":
+        held["offload"] += gathers * batch.accumulation * weights.shard.nbytes
     if not storage.trainable:
         return held
-    # Below stage 2, gradients are whole until the last micro-batch.
-    accumulates_whole = zero.stage < 2 and batch.accumulation > 1
-    held["device"] += len(layout.whole if accumulates_whole else layout.state) * storage.gradient.itemsize
-    moments = len(layout.state) * (precision.moments or storage.master).itemsize * states_per_weight(config.optimizer)
-    away = round((masters + moments) * zero.offload_optimizer.ratio) if state_home != "device" else 0
-    held[state_home] += away
-    held["device"] += masters + moments - away
-    if away:
-        held["offload"] += len(layout.state) * (storage.gradient.itemsize + storage.compute.itemsize)
-        held["offload"] += 2 * away if state_home == "disk" else 0
+    masters = 0 if weights.rounded is None else weights.master.nbytes
+    moments = len(layout.state) * (precision.moments or storage.master).itemsize * _states_per_weight(config.optimizer)
+    gradients = len(layout.state) * storage.gradient.itemsize
+    held[state_store.home] += masters + moments + gradients
+    if config.zero_optimization.stage < 2 and batch.accumulation > 1:  # they stay whole until the last micro-batch
+        held["device"] += len(layout.whole) * storage.gradient.itemsize - gradients * (state_store.home == "device")
+    if state_store.home != "device":
+        held["offload"] += gradients * (batch.accumulation if config.zero_optimization.stage >= 2 else 1)
+        held["offload"] += len(layout.state) * storage.compute.itemsize * (weight_store.home == "device")
+    if state_store.home == "disk":
+        held["offload"] += 2 * (weights.master.nbytes + moments + gradients)
+        held["elements on disk"] += len(layout.state)
     return held
 
 
-def _traffic(buffer: _Buffer, job: Job, zero: Zero, batch: BatchSizes) -> Counter[str]:
+def _traffic(buffer: _Buffer, job: Job, zero: Zero, batch: BatchSizes, gathers: int) -> Counter[str]:
     storage, layout, placement = buffer.storage, buffer.layout, buffer.placement
     reductions = (batch.accumulation if zero.stage >= 2 else 1) * storage.trainable
-    gathers = 2 * batch.accumulation * placement.transient  # one for forward, one for backward
     compute, wire = storage.compute.itemsize, storage.wire.itemsize
     exchanged: dict[Axis, int] = {
-        "weight_shards": len(layout.whole) * (gathers * compute + reductions * wire),
+        "weight_shards": len(layout.whole) * (gathers * batch.accumulation * compute + reductions * wire),
         "spread": len(layout.weights) * (reductions * wire + compute),
         "replicas": len(layout.state) * 2 * wire * storage.trainable,
     }
