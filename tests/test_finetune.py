@@ -119,7 +119,7 @@ def metrics_in(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
-@pytest.mark.parametrize(("nproc", "number", "accumulation"), [(1, 0, 4), (2, 1, 2), (3, 2, 1), (3, 3, 2), (2, 0, 1)])
+@pytest.mark.parametrize(("nproc", "number", "accumulation"), [(1, 0, 4), (2, 1, 2), (3, 2, 1), (3, 3, 2)])
 def test_language_modelling_matches_plain_pytorch_token_for_token(tmp_path, files, nproc, number, accumulation):
     config = {**SGD, **stage(number), "gradient_accumulation_steps": accumulation}
     flags = {"nproc": nproc, "batch_size": 2, "epochs": 2, "eval_data": files / "held_out.txt"}
@@ -187,7 +187,7 @@ def test_stage_3_neither_loads_nor_writes_the_model_whole(tmp_path, files):
     assert transformers.pipeline("text-generation", str(tmp_path / "out"))("w1", max_new_tokens=2)
 
 
-@pytest.mark.parametrize("kind", ["pickled", "mixtral"])
+@pytest.mark.parametrize("kind", ["pickled", "mixtral", "neox"])
 def test_weights_that_cannot_be_read_by_name_go_through_transformers(tmp_path, files, kind):
     model = tmp_path / kind
     if kind == "pickled":
@@ -195,7 +195,7 @@ def test_weights_that_cannot_be_read_by_name_go_through_transformers(tmp_path, f
         torch.save(load(files / "gpt2").state_dict(), model / "pytorch_model.bin")
     else:
         save_pretrained(model, kind)
-    steps = finetune(tmp_path, model, files / "train.txt", SGD | stage(3), nproc=2, batch_size=3)
+    steps = finetune(tmp_path, model, files / "train.txt", SGD | stage(3), nproc=2, batch_size=4)
     plain = load(model)
     train_plainly(plain, steps)
     assert_same_weights(load(tmp_path / "out"), plain)

@@ -21,6 +21,8 @@ def save_pretrained(folder, kind, dropout=0.0, **settings):
     elif kind == "mixtral":
         settings |= {"intermediate_size": 8, "num_key_value_heads": 1, "num_local_experts": 3}
         model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings))
+    elif kind == "neox":  # its head is stored under another name
+        model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**settings, intermediate_size=8))
     else:
         settings |= {"intermediate_size": 19, "hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
         build = transformers.BertForSequenceClassification if "id2label" in settings else transformers.BertModel

@@ -53,6 +53,8 @@ class Job:
     evaluation: Store | None
     classes: list[str] | None
     """None for language modelling."""
+    new_head: bool
+    """The weights are not those of a classifier, and one is to be trained."""
     max_length: int
     vocabulary_digest: str
     weights: Path

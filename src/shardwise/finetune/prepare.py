@@ -63,6 +63,7 @@ def prepare(options: Options, scratch: Path) -> Job:
         train=train,
         evaluation=evaluation,
         classes=model.classes,
+        new_head=model.new_head,
         max_length=max_length,
         vocabulary_digest=model.vocabulary_digest,
         weights=weights,

@@ -45,6 +45,8 @@ class Pretrained:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         self._text_config = self._config.get_text_config()
         self._fit_tokenizer()
+        stored_as = self._config.architectures or []
+        self.new_head = bool(classes) and not any(name.endswith("SequenceClassification") for name in stored_as)
         self.classes = self._fit_head(classes) if classes else None
         self.vocabulary_digest = hashlib.sha256(repr(sorted(self._tokenizer.get_vocab().items())).encode()).hexdigest()
         self.hidden_size: int = getattr(self._text_config, "hidden_size", 1024)
@@ -115,8 +117,9 @@ class Pretrained:
         config.id2label = dict(enumerate(classes))
         config.label2id = {name: number for number, name in enumerate(classes)}
         config.problem_type = "single_label_classification"
-        # A decoder classifies from the last token that is not padding.
-        self._text_config.pad_token_id = self._tokenizer.pad_token_id
+        # A decoder classifies from the last token that is not padding. RoBERTa counts positions from its own value.
+        if type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            self._text_config.pad_token_id = self._tokenizer.pad_token_id
         return classes
 
     @contextlib.contextmanager

@@ -31,7 +31,9 @@ def start_engine(job: Job) -> Engine:
     torch.manual_seed(job.options.seed)
     model = empty_model(config, job.classes)
     try:
-        WeightFiles(job.weights, model)
+        missing = WeightFiles(job.weights, model).missing
+        if missing and not job.new_head:  # the files may have it under a name that only transformers knows
+            raise ConfigError(f"{job.weights} has no tensor named {missing[0]}")
     except ConfigError as error:
         if dist.get_rank() == 0:
             logger.warning("each rank loads the whole model before sharding it, because %s", error)
