@@ -1,0 +1,60 @@
+"""The models and batches that are timed. Weights are random and dropout is off, so that losses can be compared."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Job:
+    build: Callable[[], nn.Module]
+    blocks: Callable[[nn.Module], nn.ModuleList]
+    """What FSDP2 is told to shard. The other engines need no such list."""
+    sequences: int
+    tokens: int
+    classify: bool = False
+    shard_small_parameters: bool = False
+    """As FSDP2 always does. By default, stage 3 would leave every one of a small model's parameters whole."""
+
+    def batch(self, step: int, rank: int, device: torch.device) -> dict[str, torch.Tensor]:
+        generator = torch.Generator().manual_seed(1000 * step + rank)
+        ids = torch.randint(3, 1000, (self.sequences, self.tokens), generator=generator).to(device)
+        return {"input_ids": ids, "labels": ids[:, 0] % 2 if self.classify else ids}
+
+
+def _roberta() -> nn.Module:
+    sizes = {"vocab_size": 50265, "max_position_embeddings": 514, "type_vocab_size": 1}
+    config = transformers.RobertaConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **sizes)
+    return transformers.RobertaForSequenceClassification(config)
+
+
+def _llama() -> nn.Module:
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 12}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16000, use_cache=False, **sizes))
+
+
+class Deep(nn.Module):
+    """Layers so small that only the engine's own overhead is left."""
+
+    def __init__(self, depth: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(1000, 64)
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(depth))
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+        x = self.embedding(input_ids)
+        for layer in self.layers:
+            x = x + layer(x).tanh() / len(self.layers)
+        return {"loss": x.float().square().mean()}
+
+
+JOBS = {
+    "roberta": Job(_roberta, lambda model: model.roberta.encoder.layer, 2, 64, classify=True),
+    "roberta-heavy": Job(_roberta, lambda model: model.roberta.encoder.layer, 8, 128, classify=True),
+    "llama": Job(_llama, lambda model: model.model.layers, 2, 64),
+    "100-layers": Job(lambda: Deep(100), lambda model: model.layers, 2, 8, shard_small_parameters=True),
+    "1000-layers": Job(lambda: Deep(1000), lambda model: model.layers, 2, 8, shard_small_parameters=True),
+}
