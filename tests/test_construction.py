@@ -121,6 +121,10 @@ def _transformers_model_with_new_head(folder):
     ids = torch.arange(12).view(2, 6) + 3
     torch.testing.assert_close(engine.module.model(ids)[0], plain.model(ids)[0])
     assert 0 < float(shardwise.safe_get_full_fp32_param(model.score.weight).std()) < 0.1
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(settings)
+    with pytest.raises(shardwise.ConfigError, match=r"lacks 1 .* lm_head\.weight"):
+        engine_for(model, config_for(3), weights=folder)
 
 
 def test_a_transformers_model_gets_its_head_and_rotary_table_initialised(tmp_path):

@@ -94,7 +94,7 @@ class PeerTransport:
         if "timed out" in str(error).lower():
             return RankLostError(
                 f"rank {rank} did not answer rank {dist.get_rank()} within {seconds:g} s (shardwise.timeout_seconds): "
-                "it is stalled or cut off, waits for a rank that is, or is in a collective that this rank has not called"
+                "it is stalled or cut off, waits for a rank that is, or is in a collective that this one has not called"
             )
         return RankLostError(f"rank {dist.get_rank()} lost its connection to rank {rank}, which has failed or exited")
 

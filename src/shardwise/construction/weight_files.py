@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +16,7 @@ _OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "Laye
 
 
 class WeightFiles:
-    """Only a transformers model's head and pooler may be missing from them, since those are new for each task."""
+    """A tensor that is missing from them is an error, unless it is new for each task."""
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module) -> None:
         stored = {key: (file, shape) for file in _files(Path(path)) for key, shape in _shapes(file)}
@@ -31,12 +32,7 @@ class WeightFiles:
                 raise ConfigError(f"{name} has shape {list(tensor.shape)} in the model, but {shape} in {file}")
             self._sources.setdefault(id(tensor), (file, key))
         self.missing = [name for name, tensor in state.items() if tensor not in self]
-        has_head = bool(prefix) and isinstance(getattr(model, prefix, None), nn.Module)
-        needed = [
-            name
-            for name in self.missing
-            if not (prefix and "pooler" in name.split(".")) and (not has_head or name.startswith(f"{prefix}."))
-        ]
+        needed = [name for name in self.missing if not _may_be_new(name, model, prefix)]
         if needed:
             raise ConfigError(f"{path} lacks {len(needed)} of the model's tensors, such as {', '.join(needed[:3])}")
 
@@ -49,6 +45,15 @@ class WeightFiles:
         with safe_open(file, "pt") as content:
             value: torch.Tensor = content.get_tensor(key)
         return value
+
+
+def _may_be_new(name: str, model: Any, prefix: str) -> bool:
+    """A transformers model's pooler, or its head, unless that predicts tokens or the files were saved with it."""
+    if not prefix or "pooler" in name.split("."):
+        return bool(prefix)
+    in_head = isinstance(getattr(model, prefix, None), nn.Module) and not name.startswith(f"{prefix}.")
+    saved_as = getattr(model.config, "architectures", None) or ()
+    return in_head and model.get_output_embeddings() is None and type(model).__name__ not in saved_as
 
 
 def _files(path: Path) -> list[Path]:
