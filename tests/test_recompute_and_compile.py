@@ -83,6 +83,11 @@ def test_cpu_checkpointing_comes_from_the_engine_or_from_configure():
     run_ranks(1, _inputs_go_to_the_host)
 
 
+def _gentle_sgd(parameters):
+    """At the usual rate ten blocks diverge, which magnifies rounding."""
+    return torch.optim.SGD(parameters, lr=0.01, momentum=0.9)
+
+
 def _compile():
     # torch.compile causes this warning and hides it, which does not work where warnings are errors.
     warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
@@ -98,7 +103,7 @@ def _compile():
         runs.clear()
         # At stage 3, more blocks than torch will compile one function for.
         model = seeded(Mlp, depth=10 if stage == 3 else 1)
-        engine, twin = assert_trains_like_twin(model, config_for(stage, compile=on))
+        engine, twin = assert_trains_like_twin(model, config_for(stage, compile=on), make_optimizer=_gentle_sgd)
         assert len(runs) == 3 * (12 if stage == 3 else 1) and len(set(runs)) <= 3
         frozen, before = copy.deepcopy(model), twin.model(inputs(0, 9))
         train_step(engine, plain_loss, 7)

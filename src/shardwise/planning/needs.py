@@ -207,6 +207,8 @@ def _in_passing(units: list[list[_Buffer]], zero: Zero) -> int:
 
 def _activations(job: Job, config: Config, precision: Precision, batch: BatchSizes) -> int:
     outline, itemsize = job.outline, (precision.autocast or precision.half or torch.float32).itemsize
+    if not outline.layers:
+        return 0
     layer = 13 * outline.hidden + 4 * outline.inner
     kept = outline.layers * outline.hidden + layer if config.shardwise.recompute_activations else outline.layers * layer
     return batch.micro * job.sequence_length * (kept * itemsize + outline.vocabulary * 12)
