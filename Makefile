@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: env demo test lint format
+BENCH_VENV ?= .venv-bench
+
+.PHONY: env demo test bench lint format
 
 env: $(INSTALLED)
 
@@ -20,6 +22,16 @@ demo: env
 
 test: env
 	$(BIN)/python -m pytest
+
+$(BENCH_VENV)/.installed: pyproject.toml requirements-dev.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/python -m pip install --quiet -c requirements-dev.txt -e ".[hf]" ninja setuptools wheel
+	$(BENCH_VENV)/bin/python -m pip install --quiet --no-build-isolation -r benchmarks/requirements.txt
+	touch $@
+
+# DeepSpeed looks for ninja on PATH.
+bench: $(BENCH_VENV)/.installed
+	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" python benchmarks/training.py $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .

@@ -5,4 +5,5 @@ import torch._dynamo  # noqa: F401  (the first optimizer imports it)
 import transformers.modeling_utils  # noqa: F401
 
 import shardwise.composable.api
-import shardwise.engine.initialize  # noqa: F401
+import shardwise.engine.initialize
+import shardwise.finetune.worker  # noqa: F401
