@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import deepspeed
+import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import safe_get_full_fp32_param
@@ -23,11 +24,12 @@ from checkpointed import DEEPSPEED_RUNS, loss_on, tied, two_groups  # noqa: E402
 
 
 def masters(engine, prefix):
-    """Stage 0 has no such accessor, and gives the weights that it computes with."""
+    """The accessor gives nothing at stage 0, and with `round_robin_gradients` another parameter's values."""
     weights = {}
     for name, parameter in engine.module.named_parameters():
         if parameter.requires_grad:
-            master = safe_get_full_fp32_param(parameter)
+            is_master = parameter.dtype == torch.float32 and engine.zero_optimization_stage() < 3
+            master = None if is_master else safe_get_full_fp32_param(parameter)
             weights[f"{prefix}/{name}"] = (parameter if master is None else master).detach().clone()
     return weights
 

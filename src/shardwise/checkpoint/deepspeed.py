@@ -32,6 +32,7 @@ def is_deepspeed_folder(folder: Path) -> bool:
 
 
 class DeepSpeedCheckpoint:
+    checks_pieces = False
     saved_at: str | None = None
     excluded: Sequence[str] = ()
 
@@ -39,6 +40,8 @@ class DeepSpeedCheckpoint:
         for path in sorted(folder.glob("*_states.pt")):
             if _OTHER_PARALLELISM.match(path.name):
                 raise CheckpointError(f"{path} is of tensor, pipeline or expert parallelism, which Shardwise lacks")
+        if (folder / "offloaded_tensors").exists():
+            raise CheckpointError(f"{folder} was saved with NVMe offload, whose files Shardwise does not read")
         self._folder = folder
         self._allow_pickle = allow_pickle
         self._files: list[Path] = []
@@ -120,6 +123,9 @@ class DeepSpeedCheckpoint:
         if first.get("param_shapes") is not None:
             name = "bf16_" * any(self._folder.glob(f"bf16_{_OPTIMIZER_PART.format('*')}")) + _OPTIMIZER_PART
             self._wrappers = [self._read(name.format(rank))["optimizer_state_dict"] for rank in range(self.ranks)]
+        for count in (wrapper.get("partition_count", self.ranks) for wrapper in self._wrappers):
+            if set(count if isinstance(count, list) else [count]) != {self.ranks}:
+                raise CheckpointError(f"{self._folder} is cut {count} ways among {self.ranks} ranks, which is not read")
         zero = first.get("ds_config", {}).get("zero_optimization", {})
         self.stage: int | None = zero.get("stage", 0) if isinstance(zero, Mapping) else int(zero)
         self._find_weights(first, is_cut=is_cut)

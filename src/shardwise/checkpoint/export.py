@@ -31,6 +31,8 @@ def export(
     earlier = [path for path in out.glob("model*") if _EXPORTED.fullmatch(path.name)]
     if earlier and not overwrite:
         raise CheckpointError(f"{earlier[0]} exists; pass --overwrite to replace that model")
+    for path in () if checkpoint.checks_pieces else checkpoint.files():
+        checkpoint.check_file(path)
     shards: list[list[Pending]] = [[]]
     filled = 0
     for pending in _tensors(checkpoint, dtype):
@@ -77,7 +79,10 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Iterator[Pend
         castable = checkpoint.kinds[target] != "buffer" and stored.dtype.is_floating_point and stored.dtype.itemsize > 1
         wanted = dtype if dtype and castable else stored.dtype
         yield Pending(name, stored.shape, wanted, functools.partial(_read, name, stored, wanted))
-    yield from _in_memory(checkpoint.record("extra_state", 0) or {})
+    try:
+        yield from _in_memory(checkpoint.record("extra_state", 0) or {})
+    except CheckpointError as error:
+        raise CheckpointError(f"the model has extra state, which cannot be read: {error}") from None
 
 
 def _read(name: str, stored: StoredTensor, dtype: torch.dtype) -> torch.Tensor:

@@ -4,6 +4,7 @@ No step changes a file that a manifest refers to, and each is on the disk before
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -53,8 +54,12 @@ def make_folder(folder: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    with _opened(folder) as descriptor, contextlib.suppress(OSError):  # some network file systems refuse
-        os.fsync(descriptor)
+    with _opened(folder) as descriptor:
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some network file systems cannot
+                raise
 
 
 @contextlib.contextmanager
@@ -62,10 +67,11 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields where to write a file that then takes the place of `path`, in one step."""
     scratch = scratch_path(path.parent, new_id())
     try:
-        yield scratch
-        with _opened(scratch) as descriptor:
+        scratch.touch()
+        with _locked(scratch) as descriptor:
+            yield scratch
             os.fsync(descriptor)
-        os.replace(scratch, path)
+            os.replace(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
     sync_folder(path.parent)
@@ -76,9 +82,9 @@ def staging(root: Path, save_id: str) -> Iterator[None]:
     """Make the folder that a save is written in, after clearing away those of saves that were killed."""
     make_folder(root)
     for path in root.iterdir():
-        if _SCRATCH.fullmatch(path.name) and path.is_dir():
+        if _SCRATCH.fullmatch(path.name):
             with contextlib.suppress(OSError), _locked(path):
-                shutil.rmtree(path)
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
     folder = scratch_path(root, save_id)
     folder.mkdir()
     with _locked(folder):
@@ -151,13 +157,13 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[int]:
     """Raises if a save that is still running holds the lock."""
-    with _opened(folder) as descriptor:
+    with _opened(path) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise
         except OSError:
             pass  # this file system has no locks
-        yield
+        yield descriptor

@@ -73,7 +73,7 @@ def load(
         if not opened:
             opened.append(open_folder(root / found, allow_pickle=options.allow_pickle, save_id=save_id))
         checkpoint = opened[0]
-        if not isinstance(checkpoint, NativeCheckpoint):  # its checksums cover whole files, so ranks share them out
+        if not checkpoint.checks_pieces:
             for path in checkpoint.files()[agreement.rank :: agreement.size]:
                 checkpoint.check_file(path)
         rank = agreement.rank if checkpoint.ranks == agreement.size else 0

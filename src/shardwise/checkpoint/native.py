@@ -29,6 +29,8 @@ _WORTH_NAMING = ("scheduler", "loss_scale", "data_position", "client_state")
 class NativeCheckpoint:
     """Files are opened when they are first needed, so weights can be read where only their files are."""
 
+    checks_pieces = True
+
     def __init__(self, path: Path, *, allow_pickle: bool) -> None:
         self.path = path
         self.manifest = manifest = read_manifest(path)

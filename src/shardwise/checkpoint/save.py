@@ -141,6 +141,7 @@ class _Job:
         root, tag, save_id = self.root, self.tag, self.manifest.id
         leads = agreement.rank == min(self.neighbours)
         commit = functools.partial(folder.commit, root, tag, save_id, save_latest=self.options.save_latest)
+        clear_away = functools.partial(shutil.rmtree, folder.scratch_path(root, save_id), ignore_errors=True)
 
         def step(action: Callable[[], Any], *, here: bool = True, outcome: str = "was not saved") -> list[Any]:
             return together(agreement, f"{root / tag} {outcome}", action if here else lambda: None)
@@ -157,7 +158,8 @@ class _Job:
             self._tidy(latest)
 
         with contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, folder.scratch_path(root, save_id), ignore_errors=True)
+            if leads:
+                stack.callback(clear_away)
             try:
                 step(lambda: stack.enter_context(folder.staging(root, save_id)), here=leads)
                 reports = step(functools.partial(self._write, agreement.rank))
@@ -165,6 +167,7 @@ class _Job:
             except CheckpointError:
                 if leads:
                     folder.withdraw(root, tag, save_id)
+                clear_away()  # after any other error, only the leader knows that it is not publishing these files
                 raise
         # Loading goes by what rank 0 sees. So that changes only when every disk is ready, and before any is tidied.
         latest = step(commit_first, here=agreement.rank == 0, outcome="was written, but not published")[0]

@@ -110,6 +110,8 @@ class Checkpoint(Protocol):
     """Each of `weights` is "trained", "frozen" or "buffer"."""
     ties: dict[str, str]
     """From a further name of a tensor to its name in `weights`."""
+    checks_pieces: bool
+    """Reading a tensor verifies it. If not, `check_file` has to."""
     excluded: Sequence[str]
     """Frozen parameters that were left out on purpose."""
     gradients: dict[str, StoredTensor]

@@ -95,10 +95,7 @@ class Checkpoints:
         if engine.zero_optimization_stage() == 3 and not engine.zero_gather_16bit_weights_on_model_save():
             warn_once(f"{path} was not written: stage 3 needs stage3_gather_16bit_weights_on_model_save for that")
             return False
-        if engine.zero_optimization_stage() < 3:  # nothing to gather, so scripts may call it on rank 0 alone
-            if engine.global_rank == 0:
-                write_state_dict(engine.module_state_dict(exclude_frozen), path)
-            return True
+        self._sharded.meet("save_16bit_model")
         state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen)
         write = (lambda: None) if state is None else functools.partial(write_state_dict, state, path)
         together(self._sharded.agreement, f"{path} was not written", write)
