@@ -52,7 +52,6 @@ def _continue_each():
 @pytest.mark.parametrize("count", [1, 3])
 def test_training_goes_on_as_it_did_on_deepspeed(count):
     distances = run_ranks(count, _continue_each)[0]
-    print(distances)
     for run, distance in distances.items():
         # Stage 0 shows its bf16 weights only, of which one near 2 is a step of 2**-6 from the next.
         half = 2**-6 if run.startswith("stage0") else 1e-3
@@ -72,7 +71,7 @@ def test_every_layout_yields_the_same_moments():
     (states,) = run_ranks(1, _moments, list(DEEPSPEED_RUNS))
     for run, state in states.items():
         for name, (step, *moments) in state.items():
-            assert step == (4 if run == "stage0-bf16" else 3), run  # there, DeepSpeed takes a dummy step at start-up
+            assert step == (4 if run.startswith("stage0-bf16") else 3), run  # there, DeepSpeed takes a dummy step at start-up
             for moment, exact in zip(moments, states["stage0"][name][1:], strict=True):
                 assert (moment - exact).norm() < 0.1 * exact.norm(), (run, name)
 

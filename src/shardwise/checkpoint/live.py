@@ -1,6 +1,7 @@
 """A sharded model and its optimizer, by the names that a checkpoint uses."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint.stored import Member
 from shardwise.errors import CheckpointError
+from shardwise.offload.stores import Store
+from shardwise.optim.whole import ShardRow
 from shardwise.platforms.pytorch.parameter import link_of
 from shardwise.sharding.model import ShardedModel, Slot
 
@@ -24,6 +27,16 @@ def first_element(slot: Slot) -> int:
     return int(layout.state.within(layout.slots[slot.index]).start)
 
 
+@dataclass(frozen=True)
+class Held:
+    """The part of a parameter that this rank keeps optimizer state for: a run of it, all of it, or nothing."""
+
+    master: torch.Tensor
+    """As it stands in the optimizer. Only its shape and dtype count."""
+    start: int
+    store: Store
+
+
 class Live:
     def __init__(
         self,
@@ -31,16 +44,16 @@ class Live:
         sharded: ShardedModel,
         optimizer: Optimizer | None,
         scheduler: Any,
-        stand_ins: Iterable[tuple[torch.Tensor, Slot]] = (),
+        rows: Iterable[ShardRow] = (),
         moments: torch.dtype | None = None,
     ) -> None:
-        """`stand_ins` have replaced parameters in the optimizer. `moments` is set if their state has its own dtype."""
+        """`rows` are an engine's. `moments` is set if their state has a dtype other than that of the masters."""
         self.module = module
         self.sharded = sharded
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.moments = moments
-        self._slot_of = {id(master): slot for master, slot in stand_ins}
+        self._rows = {id(row.master): row for row in rows}
         self.slots: dict[str, Slot] = {}
         """Under every name, tied ones included."""
         self.buffers: dict[str, torch.Tensor] = {}
@@ -64,9 +77,9 @@ class Live:
                 self.slots[name] = slot
                 self.extras.pop(slot.parameter.name, None)
         self.groups: list[list[Member]] = []
-        self.masters: dict[Slot, torch.Tensor] = {}
+        self.held: dict[Slot, Held] = {}
         """Of the parameters that the optimizer trains."""
-        self.ignored: dict[str, torch.Tensor] = {}
+        self.ignored: dict[str, Held] = {}
         """What it trains that is not sharded."""
         for group in optimizer.param_groups if optimizer else ():
             self.groups.append([self._enrol(tensor) for tensor in group["params"]])
@@ -74,34 +87,36 @@ class Live:
     def optimizer_classes(self) -> list[str]:
         return [kind.__name__ for kind in type(self.optimizer).__mro__ if kind not in (Optimizer, object)]
 
-    def read_state(self, master: torch.Tensor) -> Mapping[str, Any]:
+    def read_state(self, held: Held) -> Mapping[str, Any]:
         """This rank's optimizer state for one parameter. Checkpoints read it nowhere else."""
         assert self.optimizer
-        state: Mapping[str, Any] = self.optimizer.state.get(master, {})
+        state: Mapping[str, Any] = self.optimizer.state.get(held.master, {})
         return state
 
-    def write_state(self, master: torch.Tensor, state: Mapping[str, Any]) -> None:
+    def write_state(self, held: Held, state: Mapping[str, Any]) -> None:
         """Replace it. Checkpoints write it nowhere else."""
         assert self.optimizer
-        self.optimizer.state.pop(master, None)
+        self.optimizer.state.pop(held.master, None)
         if state:
-            self.optimizer.state[master] = dict(state)
+            self.optimizer.state[held.master] = dict(state)
 
     def _slot(self, value: Any) -> Slot | None:
         link = link_of(value) if isinstance(value, torch.Tensor) else None
         if link and link.owner is not self.sharded:
             raise CheckpointError(f"{link.name} is sharded apart from the rest; shard the whole model as one")
-        return self.sharded.slots[link] if link else self._slot_of.get(id(value))
+        return self.sharded.slots[link] if link else None
 
     def _enrol(self, tensor: torch.Tensor) -> Member:
-        if slot := self._slot(tensor):
+        row = self._rows.get(id(tensor))
+        if slot := row.slot if row else self._slot(tensor):
             if slot.parameter.trainable:
-                self.masters[slot] = tensor
+                start = first_element(slot) if row is None or row.owner is None else 0
+                self.held[slot] = Held(tensor, start, row.store if row else Store(tensor.device))
             return Member(self.names[slot], slot.parameter.shape, slot.parameter.trainable)
         name = next((name for name, known in self.buffers.items() if known is tensor), None)
         if name is None:
             raise CheckpointError(
                 f"the optimizer holds a tensor of shape {list(tensor.shape)} that is not a parameter of this model"
             )
-        self.ignored[name] = tensor
+        self.ignored[name] = Held(tensor, 0, Store(tensor.device))
         return Member(name, tuple(tensor.shape), tensor.requires_grad)

@@ -12,6 +12,7 @@ from shardwise.checkpoint.live import Live, first_element
 from shardwise.checkpoint.stored import Checkpoint, StoredTensor, some_of
 from shardwise.checkpoint.together import together
 from shardwise.errors import CheckpointError
+from shardwise.offload.disk import put_away
 from shardwise.precision.rounding import adopt_edits
 from shardwise.sharding.model import Slot
 from shardwise.state.gathered import GatheredParameters
@@ -113,7 +114,8 @@ def _kind(dtype: torch.dtype) -> object:
 def _read_parameter(slot: Slot, stored: StoredTensor) -> None:
     stored.read_into(slot.master(), first_element(slot))
     if (rounded := slot.buffer.weights.rounded) is not None:
-        slot.buffer.owned(slot.index, rounded).copy_(slot.master())
+        put_away(slot.buffer.owned(slot.index, rounded).copy_(slot.master()))
+    put_away(slot.master())
     parameter: Any = slot.parameter
     torch.autograd.graph.increment_version(parameter.tensor)  # a graph from before must refuse to run backward
 
@@ -125,4 +127,4 @@ def _restore_precision(slot: Slot, stored: StoredTensor) -> None:
         saved = torch.empty_like(master)
         stored.read_into(saved, first_element(slot))
         adopt_edits(saved, master.to(compute))
-        master.copy_(saved)
+        put_away(master.copy_(saved))

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.live import Live, first_element
+from shardwise.checkpoint.live import Held, Live
 from shardwise.checkpoint.load_model import Change, stored_names, warn_once
 from shardwise.checkpoint.snapshot import SCALAR_STATE
 from shardwise.checkpoint.stored import Checkpoint, StoredOptimizer, StoredTensor
 from shardwise.errors import CheckpointError
+from shardwise.offload.disk import put_away
+from shardwise.optim.algorithms import Algorithm
+from shardwise.optim.mapping import algorithm_of
 
 # These choose the code that runs, and stay as the script has set them.
 _SWITCHES = frozenset(
@@ -18,6 +21,7 @@ _SWITCHES = frozenset(
     | {"foreach", "fused", "maximize", "nesterov"}
 )
 _RATES = frozenset({"lr", "initial_lr", "max_lr", "min_lr"})
+_FRESH = "to start with fresh state, pass load_optimizer_states=False"
 _TELLING_OPTIONS = frozenset({"alpha", "betas", "eps", "momentum", "rho"})
 
 
@@ -49,16 +53,14 @@ def plan_optimizer(live: Live, checkpoint: Checkpoint, rank: int, *, state: bool
 def _require_same_optimizer(live: Live, stored: StoredOptimizer) -> None:
     assert live.optimizer
     if stored.classes:
-        same, saved = not set(stored.classes).isdisjoint(live.optimizer_classes()), stored.classes[0]
+        saved, classes = stored.classes[0], live.optimizer_classes()
+        same = saved in classes or classes[0] in stored.classes or ("Adam" in classes and "Adam" in stored.classes)
     else:
         options = _TELLING_OPTIONS.intersection(stored.options[0])
         same = not options or options == _TELLING_OPTIONS.intersection(live.optimizer.defaults)
         saved = f"an optimizer with the options {', '.join(sorted(options))}"
     if not same:
-        raise CheckpointError(
-            f"it holds the state of {saved}, not of {type(live.optimizer).__name__}; "
-            "to start with fresh state, pass load_optimizer_states=False"
-        )
+        raise CheckpointError(f"it holds the state of {saved}, not of {type(live.optimizer).__name__}; {_FRESH}")
 
 
 def _require_same_schedule(live: Live, schedule: Mapping[str, Any], sources: list[int | None]) -> None:
@@ -97,55 +99,55 @@ def _match_groups(live: Live, checkpoint: Checkpoint, stored: StoredOptimizer) -
 def _plan_state(live: Live, checkpoint: Checkpoint, stored: StoredOptimizer, rank: int) -> Iterator[Change]:
     assert live.optimizer
     names, unsharded = stored_names(live, checkpoint), checkpoint.record("unsharded_state", rank) or {}
-    groups = live.optimizer.param_groups
-    on_device = {id(t) for group in groups if group.get("fused") or group.get("capturable") for t in group["params"]}
-    targets = [(names.get(slot), master, first_element(slot)) for slot, master in live.masters.items()]
-    targets += [(name if name in checkpoint.weights else None, tensor, 0) for name, tensor in live.ignored.items()]
-    for name, master, start in targets:
-        if name is None or not master.numel():
-            state = {}
-        elif name in unsharded:
-            state = _cut(unsharded[name], checkpoint.weights[name].shape, master, start)
-        else:
-            state = stored.state_of(name)
-        for key, value in state.items():
-            assert name is not None
-            if isinstance(value, StoredTensor):
-                value.check(start, master.numel())
-            elif _is_whole(value) and name not in unsharded and master.numel() < checkpoint.weights[name].numel:
-                raise CheckpointError(f"the optimizer's {key!r} of {name} cannot be cut into shards")
-        saved_master = checkpoint.weights[name].dtype if name else master.dtype
-        yield functools.partial(_restore, live, master, start, state, saved_master, id(master) in on_device)
+    group_of = {id(tensor): group for group in live.optimizer.param_groups for tensor in group["params"]}
+    algorithm = algorithm_of(live.optimizer)
+    for name, held in [*((names.get(slot, ""), held) for slot, held in live.held.items()), *live.ignored.items()]:
+        weight, count, group = checkpoint.weights.get(name), held.master.numel(), group_of[id(held.master)]
+        state = {}
+        if weight and count:
+            state = _cut(unsharded[name], weight.shape, held) if name in unsharded else stored.state_of(name)
+            for key, value in state.items():
+                if isinstance(value, StoredTensor):
+                    value.check(held.start, count)
+                elif _is_array(value) and name not in unsharded and count < weight.numel:
+                    raise CheckpointError(f"the optimizer's {key!r} of {name} cannot be cut into shards")
+        # The fused step would take moments that are absent for zeros, and quantised ones at face value.
+        for key in algorithm.moments_of(group) if state and isinstance(algorithm, Algorithm) else ():
+            if key not in state or not getattr(state[key], "dtype", torch.float32).is_floating_point:
+                raise CheckpointError(
+                    f"the state of {name} has no {key!r} that {type(live.optimizer).__name__} can use; {_FRESH}"
+                )
+        on_device = bool(group.get("fused") or group.get("capturable"))
+        yield functools.partial(_restore, live, held, state, weight.dtype if weight else None, on_device)
 
 
-def _is_whole(value: Any) -> bool:
+def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
-def _cut(state: Mapping[str, Any], shape: tuple[int, ...], master: torch.Tensor, start: int) -> dict[str, Any]:
+def _cut(state: Mapping[str, Any], shape: tuple[int, ...], held: Held) -> dict[str, Any]:
     """For a parameter that was not sharded when it was saved, and may be now."""
     return {
-        key: value.flatten()[start : start + master.numel()].view(master.shape).clone()
+        key: value.flatten()[held.start : held.start + held.master.numel()].view(held.master.shape).clone()
         if isinstance(value, torch.Tensor) and value.shape == shape and key not in SCALAR_STATE
         else value
         for key, value in state.items()
     }
 
 
-def _restore(
-    live: Live, master: torch.Tensor, start: int, saved: dict[str, Any], saved_master: torch.dtype, on_device: bool
-) -> None:
-    if not saved and live.read_state(master).get("step") == 0:
+def _restore(live: Live, held: Held, saved: dict[str, Any], saved_master: torch.dtype | None, on_device: bool) -> None:
+    if not saved and live.read_state(held).get("step") == 0:
         return  # fresh already, and made by a constructor, as Adagrad's is
-    live.write_state(master, {})  # first, so that the state never exists twice
-    state = {}
+    live.write_state(held, {})  # first, so that the state never exists twice
+    master, state = held.master, {}
     for key, value in saved.items():
         if isinstance(value, StoredTensor):
             dtype = live.moments or (master.dtype if value.dtype == saved_master else value.dtype)
-            state[key] = torch.empty(master.shape, dtype=dtype, device=master.device)
-            value.read_into(state[key], start)
+            state[key] = held.store.zeros(master.numel(), dtype).view(master.shape)
+            value.read_into(state[key], held.start)
+            put_away(state[key])
         elif isinstance(value, torch.Tensor) and (value.dim() or on_device or key not in SCALAR_STATE):
-            state[key] = value.to(master.device)
+            state[key] = held.store.take_in(value)
         else:
             state[key] = value
-    live.write_state(master, state)
+    live.write_state(held, state)

@@ -1,24 +1,24 @@
 """Decide what this rank writes."""
 
-import functools
 import hashlib
 import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 
-from shardwise.checkpoint.live import Live, first_element
+from shardwise.checkpoint.live import Held, Live, first_element
 from shardwise.checkpoint.manifest import gradient_key, record_key, state_key, weight_key
 from shardwise.checkpoint.native import PER_ELEMENT
 from shardwise.checkpoint.random_state import generators
 from shardwise.checkpoint.tensor_files import Pending, dense_on_cpu, memory_of
 from shardwise.checkpoint.values import Encoder, bytes_as_tensor
 from shardwise.errors import CheckpointError
+from shardwise.offload.disk import put_away
 from shardwise.sharding.model import Slot
 
 logger = logging.getLogger(__name__)
@@ -62,11 +62,11 @@ class Snapshot:
             else:
                 self.weights[name] = "trained" if parameter.trainable else "frozen"
                 if self._is_writer(slot, burden):
-                    self._add_part(weight_key(name), slot, slot.master)
+                    self._add_part(weight_key(name), slot, slot.master())
                     if name in with_gradients:
-                        self._add_part(gradient_key(name), slot, functools.partial(_gradient, slot))
-                    if slot in live.masters and slot.master().numel():
-                        self._add_optimizer_state(name, slot)
+                        self._add_part(gradient_key(name), slot, slot.gradient())
+                    if (held := live.held.get(slot)) and held.master.numel():
+                        self._add_optimizer_state(name, held, parameter.shape)
 
     def add_buffers(self) -> None:
         first_names: dict[int, str] = {}
@@ -87,7 +87,7 @@ class Snapshot:
             "buffers": live.buffers or None,
             "extra_state": live.extras or None,
             "optimizer_options": list(map(_options, live.optimizer.param_groups)) if live.optimizer else None,
-            "unsharded_state": {name: dict(live.read_state(tensor)) for name, tensor in live.ignored.items()} or None,
+            "unsharded_state": {name: dict(live.read_state(held)) for name, held in live.ignored.items()} or None,
             "scheduler": _scheduler_state(live.scheduler),
         }
         digests = {}
@@ -128,7 +128,8 @@ class Snapshot:
         """Take everything to memory of its own on the CPU, so that training can go on."""
         self._records.clear()
         for number, share in enumerate(self.shares):
-            kept = share.pending.fetch().detach().to("cpu", copy=True)
+            kept = (source := share.pending.fetch()).to("cpu", copy=True)
+            put_away(source)
             self.shares[number] = replace(share, pending=replace(share.pending, fetch=kept.detach))
 
     def _is_writer(self, slot: Slot, burden: Counter[object]) -> bool:
@@ -138,16 +139,16 @@ class Snapshot:
         burden[team, writer] += slot.master().numel()
         return writer == self._rank
 
-    def _add_optimizer_state(self, name: str, slot: Slot) -> None:
-        master, entries = self._live.masters[slot], {}
-        for key, value in self._live.read_state(master).items():
-            if isinstance(value, torch.Tensor) and value.shape == master.shape and key not in SCALAR_STATE:
+    def _add_optimizer_state(self, name: str, held: Held, shape: tuple[int, ...]) -> None:
+        count, entries = held.master.numel(), {}
+        for key, value in self._live.read_state(held).items():
+            if isinstance(value, torch.Tensor) and value.shape == held.master.shape and key not in SCALAR_STATE:
                 entries[key] = PER_ELEMENT
-                self._add_part(state_key(name, key), slot, functools.partial(self._state, master, key), value.dtype)
+                self.shares.append(Share(_flat(state_key(name, key), value), shape, held.start))
                 continue
             encoder = Encoder()
             entries[key] = encoder.encode(value)
-            if encoder.tensors and master.numel() < math.prod(slot.parameter.shape):
+            if encoder.tensors and count < math.prod(shape):
                 raise CheckpointError(
                     f"the optimizer's {key!r} of {name} is neither a number nor one value per element, "
                     "so the ranks' parts of it cannot be joined"
@@ -157,25 +158,17 @@ class Snapshot:
         if entries:
             self.state[name] = entries
 
-    def _state(self, master: torch.Tensor, key: str) -> torch.Tensor:
-        value: torch.Tensor = self._live.read_state(master)[key]
-        return value
-
-    def _add_part(
-        self, key: str, slot: Slot, fetch: Callable[[], torch.Tensor], dtype: torch.dtype | None = None
-    ) -> None:
-        count, shape = slot.master().numel(), slot.parameter.shape
-        if count or not math.prod(shape):
-            self.shares.append(Share(Pending(key, (count,), dtype or fetch().dtype, fetch), shape, first_element(slot)))
+    def _add_part(self, key: str, slot: Slot, part: torch.Tensor | None) -> None:
+        assert part is not None
+        if part.numel() or not math.prod(slot.parameter.shape):
+            self.shares.append(Share(_flat(key, part), slot.parameter.shape, first_element(slot)))
 
     def _add_whole(self, key: str, tensor: torch.Tensor) -> None:
-        self.shares.append(Share(Pending(key, (tensor.numel(),), tensor.dtype, tensor.detach), tuple(tensor.shape), 0))
+        self.shares.append(Share(_flat(key, tensor), tuple(tensor.shape), 0))
 
 
-def _gradient(slot: Slot) -> torch.Tensor:
-    gradient = slot.gradient()
-    assert gradient is not None
-    return gradient
+def _flat(key: str, tensor: torch.Tensor) -> Pending:
+    return Pending(key, (tensor.numel(),), tensor.dtype, tensor.detach)
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:

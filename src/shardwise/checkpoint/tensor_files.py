@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from shardwise.errors import CheckpointError
+from shardwise.offload.disk import put_away
 
 _CODES = {
     torch.float64: "F64",
@@ -83,14 +84,15 @@ def write_tensors(path: Path, tensors: Iterable[Pending]) -> Written:
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for pending in ordered:
-            tensor = dense_on_cpu(pending.fetch())
+            tensor = dense_on_cpu(source := pending.fetch())
             assert (tensor.dtype, tensor.nbytes) == (pending.dtype, pending.nbytes), pending.key
             memory, checksum = memory_of(tensor), 0
             for start in range(0, len(memory), _CHUNK_BYTES):
                 checksum = zlib.crc32(memory[start : start + _CHUNK_BYTES], checksum)
                 file.write(memory[start : start + _CHUNK_BYTES])
             checksums[pending.key] = checksum
-            del memory, tensor
+            put_away(source)
+            del memory, tensor, source  # before the next is fetched
         file.flush()
         os.fsync(file.fileno())
     return Written(8 + len(header) + end, zlib.crc32(header), checksums)

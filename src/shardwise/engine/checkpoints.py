@@ -113,7 +113,6 @@ class Checkpoints:
         engine.optimizer.meet(call)
         precision = Precision.from_config(self._config, engine.device)
         moments = (precision.moments or torch.float32) if precision.half_masters else None
-        stand_ins = [(row.master, row.slot) for row in engine.optimizer.rows]
         return Live(
-            engine.module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, stand_ins, moments
+            engine.module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, engine.optimizer.rows, moments
         ), driver

@@ -12,6 +12,7 @@ from shardwise.checkpoint.load_model import Change, stored_names, warn_once
 from shardwise.checkpoint.stored import Checkpoint, StoredTensor
 from shardwise.engine.backward import BackwardDriver
 from shardwise.engine.data import EpochLoader
+from shardwise.offload.disk import put_away
 from shardwise.optim.window import Window
 from shardwise.sharding.model import Slot
 
@@ -118,8 +119,9 @@ def _continued_window(engine: "Engine", checkpoint: Checkpoint, saved: dict[str,
 
 def _read_gradient(slot: Slot, stored: StoredTensor, factor: float) -> None:
     slot.buffer.gradients.mark_used(slot.index)
+    slot.buffer.gradients.wait_until_parked()
     gradient = slot.gradient()
     assert gradient is not None
     wide = torch.empty_like(gradient, dtype=torch.promote_types(gradient.dtype, torch.float32))
     stored.read_into(wide, first_element(slot))
-    gradient.copy_(wide.mul_(factor))
+    put_away(gradient.copy_(wide.mul_(factor)))
