@@ -71,7 +71,9 @@ def test_every_layout_yields_the_same_moments():
     (states,) = run_ranks(1, _moments, list(DEEPSPEED_RUNS))
     for run, state in states.items():
         for name, (step, *moments) in state.items():
-            assert step == (4 if run.startswith("stage0-bf16") else 3), run  # there, DeepSpeed takes a dummy step at start-up
+            assert step == (4 if run.startswith("stage0-bf16") else 3), (
+                run
+            )  # there, DeepSpeed takes a dummy step at start-up
             for moment, exact in zip(moments, states["stage0"][name][1:], strict=True):
                 assert (moment - exact).norm() < 0.1 * exact.norm(), (run, name)
 

@@ -47,28 +47,26 @@ def test_whole_tensor_state_and_offload_resume_on_any_layout(tmp_path):
         run_ranks(count, _legs, tmp_path, stage, device, batch)
 
 
-def _stays_on_disk(root):
-    for background in (False, True):
-        config = config_for(3, 2, offloaded("nvme", root / "offloaded"), shardwise={"background_save": background})
-        saver, loader = (
-            engine_for(seeded(wide, seed=seed), config | BF16, adamw, inputs_to_half=[0]) for seed in (0, 1)
-        )
-        for batch in range(3):
-            train_step(saver, plain_loss, batch)
-        assert _resident_offloaded_bytes() == 0
-        saver.save_checkpoint(root / "saves")
-        saver.wait_for_checkpoint()
-        assert _resident_offloaded_bytes() == 0
-        loader.load_checkpoint(root / "saves")
-        assert _resident_offloaded_bytes() == 0
-        assert on_disk(loader) == on_disk(saver) and min(on_disk(loader)) > 0.8
-        for engine in (saver, loader):
-            train_step(engine, plain_loss, 3)
-        assert_same(shardwise.full_state_dict(loader.module), shardwise.full_state_dict(saver.module))
+def _stays_on_disk(root, background):
+    config = config_for(3, 2, offloaded("nvme", root / "offloaded"), shardwise={"background_save": background})
+    saver, loader = (engine_for(seeded(wide, seed=seed), config | BF16, adamw, inputs_to_half=[0]) for seed in (0, 1))
+    for batch in range(3):
+        train_step(saver, plain_loss, batch)
+    assert _resident_offloaded_bytes() == 0
+    saver.save_checkpoint(root / "saves")
+    saver.wait_for_checkpoint()
+    assert _resident_offloaded_bytes() == 0
+    loader.load_checkpoint(root / "saves")
+    assert _resident_offloaded_bytes() == 0
+    assert on_disk(loader) == on_disk(saver) and min(on_disk(loader)) > 0.8
+    for engine in (saver, loader):
+        train_step(engine, plain_loss, 3)
+    assert_same(shardwise.full_state_dict(loader.module), shardwise.full_state_dict(saver.module))
 
 
-def test_state_on_disk_is_not_left_in_memory(tmp_path):
-    run_ranks(2, _stays_on_disk, tmp_path)
+@pytest.mark.parametrize("background", [False, True])
+def test_state_on_disk_is_not_left_in_memory(tmp_path, background):
+    run_ranks(2, _stays_on_disk, tmp_path, background)
 
 
 def _bitsandbytes(root):
