@@ -7,11 +7,13 @@ Each job resumes from the one before. What it loads must equal, to the bit, a ru
 
 import argparse
 import collections
+import faulthandler
 import hashlib
 import logging
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -94,6 +96,7 @@ def never_stopped(report, steps):
 def rank_main(rank, ranks, store, pipe, work, arguments):
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     logging.disable()  # the first job finds nothing to load, and the survivors of a kill say so
+    faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
     try:
@@ -124,7 +127,10 @@ class Job:
         for process in victims:
             process.kill()
         for process in self.ranks:
-            process.join(120)
+            process.join(60)
+            if process.exitcode is None:
+                os.kill(process.pid, signal.SIGUSR1)  # it prints where it is
+                time.sleep(1)
             if process.exitcode not in (0, -9):
                 sys.exit(f"FAILED: a rank {'hangs' if process.exitcode is None else 'raised the error above'}")
         self._scratch.cleanup()

@@ -130,6 +130,20 @@ def test_inspect_describes_and_verifies(command, tmp_path):
     assert list((tmp_path / "out").iterdir()) == []
 
 
+def _save_large_weight(root):
+    model = nn.Linear(1, 1)
+    model.empty = nn.Parameter(torch.ones(0, 2))
+    nn.init.constant_(model.bias, 1e5)
+    engine_for(model, config_for(0)).save_checkpoint(root)
+
+
+def test_export_does_not_turn_weights_into_infinities(command, tmp_path):
+    run_ranks(1, _save_large_weight, tmp_path)
+    assert "bias has values beyond the range of float16" in command("export", tmp_path, tmp_path, "--dtype", "fp16")
+    command("export", tmp_path, tmp_path, "--dtype", "bf16")
+    assert load_file(tmp_path / "model.safetensors")["empty"].shape == (0, 2)
+
+
 def test_our_files_are_ordinary_safetensors():
     tensors = {key: t for path in DATA.glob("version1/global_step3/*0-*") for key, t in load_file(path).items()}
     assert torch.equal(tensors["weights/shift"], tied().shift)

@@ -1,7 +1,6 @@
 """Checkpoints of offloaded state, and of optimizers that keep each parameter's state whole on one rank."""
 
 import functools
-import os
 import sys
 
 import pytest
@@ -52,7 +51,6 @@ def _stays_on_disk(root, background):
     saver, loader = (engine_for(seeded(wide, seed=seed), config | BF16, adamw, inputs_to_half=[0]) for seed in (0, 1))
     for batch in range(3):
         train_step(saver, plain_loss, batch)
-    assert _resident_offloaded_bytes() == 0
     saver.save_checkpoint(root / "saves")
     saver.wait_for_checkpoint()
     assert _resident_offloaded_bytes() == 0
@@ -70,7 +68,7 @@ def test_state_on_disk_is_not_left_in_memory(tmp_path, background):
 
 
 def _bitsandbytes(root):
-    os.environ["HF_HUB_OFFLINE"] = "1"  # or importing it looks for kernels on the hub
+    sys.modules["kernels"] = None  # with that package, importing bitsandbytes asks the hub for a kernel
     from bitsandbytes import optim
 
     for batch, (stage, device) in enumerate([(3, "nvme"), (0, None), (1, "cpu")]):

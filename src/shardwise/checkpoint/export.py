@@ -73,20 +73,25 @@ def write_state_dict(state: Mapping[str, Any], path: Path) -> None:
 
 
 def _tensors(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Iterator[Pending]:
+    room = torch.empty(0, dtype=torch.uint8, device="cpu")  # reused, since freed tensors leave holes in the heap
     for name, target in {**{name: name for name in checkpoint.weights}, **checkpoint.ties}.items():
         stored = checkpoint.weights[target]
         # Buffers keep their dtype, as they do in training. So does fp8, which is a storage format.
         castable = checkpoint.kinds[target] != "buffer" and stored.dtype.is_floating_point and stored.dtype.itemsize > 1
         wanted = dtype if dtype and castable else stored.dtype
-        yield Pending(name, stored.shape, wanted, functools.partial(_read, name, stored, wanted))
+        yield Pending(name, stored.shape, wanted, functools.partial(_read, name, stored, wanted, room))
     try:
         yield from _in_memory(checkpoint.record("extra_state", 0) or {})
     except CheckpointError as error:
         raise CheckpointError(f"the model has extra state, which cannot be read: {error}") from None
 
 
-def _read(name: str, stored: StoredTensor, dtype: torch.dtype) -> torch.Tensor:
-    tensor = stored.read(dtype)
+def _read(name: str, stored: StoredTensor, dtype: torch.dtype, room: torch.Tensor) -> torch.Tensor:
+    stored.check()
+    if (nbytes := stored.numel * dtype.itemsize) > room.numel():
+        room.set_().resize_(nbytes)
+    tensor = room[:nbytes].view(dtype).view(stored.shape)
+    stored.read_into(tensor)
     if dtype == torch.float16 != stored.dtype and tensor.isinf().any() and not stored.read().isinf().any():
         raise CheckpointError(f"{name} has values beyond the range of float16; export as bfloat16 or float32")
     return tensor

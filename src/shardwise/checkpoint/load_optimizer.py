@@ -110,7 +110,7 @@ def _plan_state(live: Live, checkpoint: Checkpoint, stored: StoredOptimizer, ran
                 if isinstance(value, StoredTensor):
                     value.check(held.start, count)
                 elif _is_array(value) and name not in unsharded and count < weight.numel:
-                    raise CheckpointError(f"the optimizer's {key!r} of {name} cannot be cut into shards")
+                    raise CheckpointError(f"the optimizer's {key!r} of {name} cannot be cut into shards; {_FRESH}")
         # The fused step would take moments that are absent for zeros, and quantised ones at face value.
         for key in algorithm.moments_of(group) if state and isinstance(algorithm, Algorithm) else ():
             if key not in state or not getattr(state[key], "dtype", torch.float32).is_floating_point:

@@ -48,6 +48,10 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
+    def connect(self) -> Agreement:
+        """Best done at start-up: a rank that dies while the others are connecting is missed only after the timeout."""
+        return self._background_groups.agreement()
+
     def save(
         self,
         live: Live,
@@ -108,7 +112,7 @@ class Saver:
             return
         together(agreement, failure, snapshot.copy)
         # Not a daemon, so that the interpreter waits for it at exit.
-        arguments = (job, self._background_groups.agreement())
+        arguments = (job, self.connect())
         self._thread = threading.Thread(target=self._run_aside, args=arguments, name="shardwise-save", daemon=False)
         self._thread.start()
 

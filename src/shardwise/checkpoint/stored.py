@@ -59,9 +59,9 @@ class StoredTensor:
                 chunk.copy_(stored)
                 offset += chunk.numel()
 
-    def read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def read(self) -> torch.Tensor:
         self.check()  # before the allocation, which a wrong shape could make huge
-        whole = torch.empty(self.shape, dtype=dtype or self.dtype, device="cpu")
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         self.read_into(whole)
         return whole
 

@@ -33,6 +33,8 @@ class Checkpoints:
         self._sharded = sharded
         self._config = config
         self.saver = Saver(timedelta(seconds=config.shardwise.timeout_seconds))
+        if config.shardwise.background_save:
+            self.saver.connect()
 
     def save(
         self,
