@@ -89,7 +89,7 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Iterator[Pend
 def _read(name: str, stored: StoredTensor, dtype: torch.dtype, room: torch.Tensor) -> torch.Tensor:
     stored.check()
     if (nbytes := stored.numel * dtype.itemsize) > room.numel():
-        room.set_().resize_(nbytes)
+        room.set_(torch.UntypedStorage(nbytes))
     tensor = room[:nbytes].view(dtype).view(stored.shape)
     stored.read_into(tensor)
     if dtype == torch.float16 != stored.dtype and tensor.isinf().any() and not stored.read().isinf().any():
