@@ -47,6 +47,10 @@ def read(folder, name, content, columns=Columns()):  # noqa: B008
         ("a.csv", table([(text, f"{int(label):.2E}") for text, label in ROWS]), ""),
         ("a.csv", table([(n, b, a, "") for n, (a, b) in enumerate(ROWS)], ("", "label", "text", "")), ""),
         ("a.csv", table([(text, f"{label}.0") for text, label in ROWS]), ""),
+        ("a.csv", table(header=("text", "label", "notes")), ""),
+        ("a.csv", table([(*row, "", "") for row in ROWS], ("text", "label", "notes")), ""),
+        ("a.csv", "Text\n" + table(), "skipped 1 row(s) above the header (first: line 1)"),
+        ("a.txt", table(), ""),
         ("a.tsv", table(delimiter="\t"), ""),
         ("a.tsv", table([row[::-1] for row in ROWS], ("label", "text"), delimiter="\t"), ""),
         ("a.txt", table(delimiter="\t").encode("utf-16"), ""),
@@ -85,6 +89,9 @@ def test_unlabelled_text_keeps_its_commas_and_indentation(tmp_path):
     [
         ("a.csv", table() + "one, two,1\n", "line 7: 3 cell"),
         ("a.csv", table() + "broken\noff,1\n", "line 7: 1 cell"),
+        ("a.csv", "text,label,notes\nfine,1,\none, two,1,\n", "line 3: 4 cell"),
+        ("a.csv", "text,label,notes\none, two,1,\nfine,1,\n", "line 2: 4 cell"),
+        ("a.tsv", "label\ttext\tsource\n1\tbroken\noff\tweb\n", "line 2: 2 cell"),
         ("a.csv", table() + '"open,1\nnext,0\n', "line 7: a quoted cell does not close"),
         ("a.csv", table().encode() + b"caf\xe9,1\n", "line 7: this is not utf-8"),
         ("a.csv", table().encode("utf-16")[:-1], "damaged"),
@@ -126,3 +133,8 @@ def test_labels_that_cannot_be_meant_are_reported(tmp_path, caplog):
         class_names(store("one", "a", "a"), None)
     with pytest.raises(ConfigError, match="none of those in training"):
         class_names(store("words", "no", "yes"), store("numbers", "0", "1"))
+
+
+def test_labels_that_look_missing_are_reported(tmp_path, caplog):
+    store = Store.write(tmp_path / "store", [(["a"], label) for label in ("0", "1", "#N/A")])
+    assert class_names(store, None) == ["#N/A", "0", "1"] and "look like missing values" in caplog.text

@@ -81,8 +81,11 @@ class DataFile:
         """Excel names its tab-separated files .txt."""
         if wanted.label or len(wanted.texts) > 1:
             return True
-        header = tables.find_header(self._lines, wanted, "\t")
-        return len(header.names) > 1 and wanted.found_in(header.names) is not None
+        for header in (tables.find_header(self._lines, wanted, "\t"), tables.find_header(self._lines, wanted)):
+            found = wanted.found_in(header.names)
+            if found and (found.label or header.delimiter == "\t"):  # prose can have "text" between two commas
+                return True
+        return False
 
     def _choose(self, wanted: Columns, names: list[str], line: int) -> Columns:
         if not names:
@@ -101,6 +104,15 @@ class DataFile:
     def _table_rows(self, header: tables.Header) -> Rows:
         places = [header.names.index(name) for name in self.columns.names]
         width = max(place for place, name in enumerate(header.names) if name) + 1
+        cut_by_line_break = {place + 1 for place in places[: len(self.columns.texts)] if place + 1 < width}
+        # Empty cells at a row's end may be padding, or what a delimiter in the text pushed there. Padding is even.
+        may_hide_a_shift = max(places) < width - 1
+        first_line_of: dict[int, int] = {}
+
+        def misshapen(line: int, count: int) -> ConfigError:
+            cause = f"{count} cell(s), where the header has {width}"
+            return self._lines.error(line, f"{cause}; a text with {header.delimiter!r} or a line break needs quotes")
+
         for line in range(1, header.line):
             self._skip(line, "above the header")
         for line, cells in tables.rows(self._lines, header):
@@ -109,10 +121,12 @@ class DataFile:
                 yield line, []
             elif cells == header.names:
                 self._skip(line, "repeating the header")
-            elif len(cells) <= max(places) or any(cells[width:]):
-                cause = f"{len(cells)} cell(s), where the header has {width}"
-                raise self._lines.error(line, f"{cause}; a text with {header.delimiter!r} or a line break needs quotes")
+            elif len(cells) <= max(places) or any(cells[width:]) or len(cells) in cut_by_line_break:
+                raise misshapen(line, len(cells))
             else:
+                first_line_of.setdefault(len(cells), line)
+                if may_hide_a_shift and len(first_line_of) > 1 and (most := max(first_line_of)) > len(header.names):
+                    raise misshapen(first_line_of[most], most)
                 yield line, [cells[place] for place in places]
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:

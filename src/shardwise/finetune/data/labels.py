@@ -11,6 +11,7 @@ from shardwise.finetune.data.store import Store
 logger = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "#value!", "#ref!", "#name?", "#div/0!")
 
 
 def class_names(train: Store, evaluation: Store | None) -> list[str]:
@@ -23,6 +24,8 @@ def class_names(train: Store, evaluation: Store | None) -> list[str]:
             logger.warning("labels such as %s are taken as classes; there is no regression", _some(names))
     if len(names) > max(20, train.count // 2):
         logger.warning("%d labels for %d examples: is this the right label column?", len(names), train.count)
+    if missing := [name for name in names if name.lower() in _MISSING]:
+        logger.warning("these look like missing values, but are taken as classes: %s", _some(missing))
     spellings = Counter(map(_loosely, names))
     if alike := [name for name in names if spellings[_loosely(name)] > 1]:
         logger.warning("these are separate classes, though spelt much alike: %s", _some(sorted(alike, key=str.lower)))

@@ -31,10 +31,11 @@ def find_header(lines: Lines, wanted: Columns, delimiters: str = _DELIMITERS) ->
         for delimiter in delimiters:
             names: list[str] = next(_reader([line], delimiter, strict=False), [])
             headers.append(Header(number, delimiter if len(names) > 1 else _NO_DELIMITER, [n.strip() for n in names]))
+    labelled = (header for header in headers if (found := wanted.found_in(header.names)) and found.label)
     fitting = (header for header in headers if wanted.found_in(header.names))
     split = (header for header in headers if sum(map(bool, header.names)) > 1)
     filled = (header for header in headers if any(header.names))
-    return next(itertools.chain(fitting, split, filled), Header(1, _NO_DELIMITER, []))
+    return next(itertools.chain(labelled, fitting, split, filled), Header(1, _NO_DELIMITER, []))
 
 
 def rows(lines: Lines, header: Header) -> Iterator[tuple[int, list[str]]]:
