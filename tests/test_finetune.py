@@ -278,6 +278,10 @@ def test_auto_values_come_from_the_flags_and_the_model(tmp_path, files, caplog):
         ({"config": {"train_batch_size": 7}, "nproc": 2}, "train_batch_size"),
         ({"config": {"optimizer": {"type": "Nonesuch"}}}, "Nonesuch"),
         ({"config": {"scheduler": {"type": "OneCycle"}}, "lr": 0.1}, "--lr would have no effect"),
+        ({"config": {"optimizer": {"type": "Muon", "params": {"muon_lr": 1}}}, "lr": 0.1}, "--lr would not set"),
+        ({"config": {"scheduler": {"type": "ReduceLROnPlateau"}}}, "no metric"),
+        ({"config": {"scheduler": {"type": "OneCycleLR", "params": {"max_lr": 1, "total_steps": 1}}}}, "the run has 2"),
+        ({"config": {"scheduler": {"type": "StepLR", "params": {"step_size": "auto"}}}}, "finetune has no value"),
         ({"output": "file/out"}, "cannot write to"),
         ({"output": ".", "overwrite": True}, "checkpoints was not written by finetune"),
         ({"output": "model"}, "already holds config.json"),
@@ -313,6 +317,9 @@ def test_a_run_stopped_in_training_and_in_evaluation_resumes_bit_for_bit(tmp_pat
         job_for(*arguments, resume=True, seed=1, **flags)
     with pytest.raises(ConfigError, match="its rate is not what that run had"):
         job_for(*arguments, resume=True, **flags | {"lr": 0.02})
+    other = save_pretrained(tmp_path / "other", "gpt2", dropout=0.2, initializer_range=0.1)
+    with pytest.raises(ConfigError, match="the model is not what that run had"):
+        job_for(tmp_path, other, *arguments[2:], resume=True, **flags)
     with pytest.raises(ConfigError, match="the training data is not what that run had"):
         job_for(tmp_path, files / "gpt2-dropout", files / "held_out.txt", FP16, resume=True, **flags)
     steps += finetune(*arguments, resume=True, signal_at=(8, False), **flags)
@@ -349,3 +356,33 @@ def test_ctrl_c_on_the_command_saves_a_checkpoint(tmp_path, files):
     assert not any(rank.is_running() for rank in ranks) and "Traceback" not in job.output
     step = re.search(r"stopped after step (\d+)", job.output)[1]
     assert (tmp_path / "out" / "checkpoints" / "latest").read_text().strip() == f"global_step{step}"
+
+
+def test_a_config_from_another_run_is_fitted_or_warned_of(tmp_path, files, caplog):
+    config = {"train_batch_size": 4, "train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 1}
+    config |= {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 3}}, "shardwise": None}
+    filled = job_for(tmp_path, files / "gpt2", files / "train.txt", config, batch_size=2).config
+    assert (filled["train_batch_size"], filled["gradient_accumulation_steps"]) == (4, 2)
+    assert filled["scheduler"]["params"]["warmup_max_lr"] == 5e-5
+    assert "fully by step 3 of 4" in caplog.text and "4 of its 1000 warm-up steps" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("xlnet", {}), ("bert-generation", {}), ("gemma3_text", {"use_bidirectional_attention": True})],
+)
+def test_a_model_that_sees_the_next_word_cannot_model_language(tmp_path, files, kind, settings):
+    transformers.AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path / kind)
+    with pytest.raises(ConfigError, match="not a causal language model"):
+        job_for(tmp_path, tmp_path / kind, files / "train.txt")
+
+
+def test_xlnet_classifies_from_the_last_word_and_not_from_padding(tmp_path, files):
+    shutil.copytree(files / "bert", tmp_path / "xlnet")
+    sizes = {"vocab_size": 32, "d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 8}
+    labels = {"id2label": dict(enumerate(CLASSES)), "label2id": {name: n for n, name in enumerate(CLASSES)}}
+    config = transformers.XLNetConfig(**sizes, **labels, dropout=0.0, summary_last_dropout=0.0)
+    plain = transformers.XLNetForSequenceClassification(config)
+    plain.save_pretrained(tmp_path / "xlnet")
+    train_plainly(plain, finetune(tmp_path, tmp_path / "xlnet", files / "train.csv", SGD))
+    assert_same_weights(load(tmp_path / "out", transformers.AutoModelForSequenceClassification), plain)

@@ -58,6 +58,7 @@ class Job:
     max_length: int
     vocabulary_digest: str
     weights: Path
+    weights_digest: str
     model_files: Path
     """A folder with all of the output but its weights and metrics: the model's config and the tokenizer."""
     resuming: bool
@@ -68,6 +69,7 @@ class Job:
         return {
             "the training data": self.train.digest,
             "the tokenizer": self.vocabulary_digest,
+            "the model": self.weights_digest,
             "the optimizer or its rate": self.config["optimizer"],  # the checkpoint's settings would win in silence
             "--seed": self.options.seed,
             "--max-length": self.max_length,

@@ -53,7 +53,7 @@ def prepare(options: Options, scratch: Path) -> Job:
         stored_dtype=model.stored_dtype,
         examples_per_step=saved.get(EXAMPLES_PER_STEP),
     )
-    weights, model_files = model.fetch_weights(), scratch / "model"
+    (weights, weights_digest), model_files = model.fetch_weights(), scratch / "model"
     model.save_all_but_weights(model_files)
     job = Job(
         options=options,
@@ -67,6 +67,7 @@ def prepare(options: Options, scratch: Path) -> Job:
         max_length=max_length,
         vocabulary_digest=model.vocabulary_digest,
         weights=weights,
+        weights_digest=weights_digest,
         model_files=model_files,
         resuming=bool(saved),
     )

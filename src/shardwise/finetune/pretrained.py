@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _USUAL_MAX_LENGTH = 512
+_SAMPLES = 64
 
 
 def model_class(classes: list[str] | None) -> Any:
@@ -28,6 +29,35 @@ def model_class(classes: list[str] | None) -> Any:
 def empty_model(config: Any, classes: list[str] | None) -> Any:
     with torch.device("meta"):
         return model_class(classes).from_config(config, dtype=torch.float32)
+
+
+def padding_side(config: Any) -> str:
+    """XLNet classifies from the last position, even if it is padding. Most others count positions from the left."""
+    return "left" if getattr(config, "summary_type", None) == "last" else "right"
+
+
+def _sees_ahead(config: Any) -> bool:
+    """transformers builds these as causal models, which then read the word that they are to predict."""
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation":
+        return not getattr(config, "is_decoder", False)
+    text = config.get_text_config()
+    return (
+        getattr(text, "attn_type", None) == "bi"
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(text, "is_causal", None) is False
+    )
+
+
+def _sample_digest(files: Iterable[str]) -> str:
+    """Tells one model's weights from another's, and reads only a little of them."""
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        size = Path(name).stat().st_size
+        with open(name, "rb") as file:
+            for place in range(_SAMPLES):
+                file.seek(size * place // _SAMPLES)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
 
 
 class Pretrained:
@@ -64,14 +94,13 @@ class Pretrained:
             raise ConfigError(f"--max-length is {asked}, which leaves no room for text; it must be {least} or more")
         return asked or int(min(limit, _USUAL_MAX_LENGTH))
 
-    def fetch_weights(self) -> Path:
-        """The folder that holds them. They are downloaded here, so that ranks need no network."""
+    def fetch_weights(self) -> tuple[Path, str]:
+        """The folder that holds them, and a digest. They are downloaded here, so that ranks need no network."""
         with self._loading("the weights of"):
             for name in _WEIGHT_FILES:
                 if found := cached_file(self._name, name, _raise_exceptions_for_missing_entries=False):
-                    if name.endswith(".json"):
-                        get_checkpoint_shard_files(self._name, found)
-                    return Path(found).parent.absolute()
+                    files = get_checkpoint_shard_files(self._name, found)[0] if name.endswith(".json") else [found]
+                    return Path(found).parent.absolute(), _sample_digest(files)
         raise ConfigError(f"{self._name} has no weights: neither model.safetensors nor pytorch_model.bin")
 
     def save_all_but_weights(self, folder: Path) -> None:
@@ -90,10 +119,8 @@ class Pretrained:
             raise ConfigError(f"{self._name} is quantised, and cannot be trained; use the full-precision model")
         if classes and kind not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise ConfigError(f"transformers has no text classifier for {self._name}, a {config.model_type} model")
-        # transformers would build BERT as a causal model, which then reads the word that it is to predict.
-        sees_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         if not classes and (
-            sees_ahead or config.is_encoder_decoder or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            _sees_ahead(config) or config.is_encoder_decoder or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         ):
             raise ConfigError(
                 f"the data has no 'label' column, and {self._name} is not a causal language model; "

@@ -10,7 +10,7 @@ import torch
 
 from shardwise.config.auto import ACCUMULATION, BATCH_KEYS, MICRO, TOTAL, Caller, fill_auto
 from shardwise.config.batch import solve_batch_sizes
-from shardwise.config.schema import Config
+from shardwise.config.schema import Config, NamedWithParams
 from shardwise.config.validation import review_config
 from shardwise.errors import ConfigError
 from shardwise.finetune.job import Options, Plan
@@ -23,6 +23,8 @@ _RATE, _PEAK, _WARMUP = "optimizer.params.lr", "scheduler.params.warmup_max_lr",
 _KEEP = "shardwise.keep_last_checkpoints"
 # The last step of an epoch can leave a rank idle, and the loop leaves the counting of micro-batches to the engine.
 _ALWAYS_ON = ("shardwise.rank_agreement", "managed_gradient_accumulation")
+_SCHEDULE_LENGTHS = ("total_num_steps", "total_steps", "T_max")
+_USUAL_WARMUP = 1000  # DeepSpeed's, for a warm-up scheduler that names none
 _CHECKPOINTS_KEPT = 2
 _USUAL_MICRO_BATCH = 8
 _USUAL_RATE = 5e-5
@@ -41,6 +43,9 @@ def settle(
     """A resumed run gives `examples_per_step`, which then holds on any number of ranks."""
     config = copy.deepcopy(dict(given))
     if options.batch_size:
+        if all(_is_set(config.get(key)) for key in BATCH_KEYS) and config[MICRO] != options.batch_size:
+            logger.warning("--batch-size changes %s, so that %s stays %s", ACCUMULATION, TOTAL, config[TOTAL])
+            del config[ACCUMULATION]
         _override(config, MICRO, options.batch_size, "--batch-size")
     _apply_rate_flags(config, options)
     for key in _ALWAYS_ON:
@@ -49,10 +54,15 @@ def settle(
     if _get(config, _KEEP) is None:
         _override(config, _KEEP, _CHECKPOINTS_KEPT, "finetune")
     plan = _plan(options, examples, _settle_batch(config, nproc, examples_per_step))
-    ours = {_WARMUP: 0, "scheduler.params.total_num_steps": plan.steps}
+    ours = {_WARMUP: 0, **{f"scheduler.params.{name}": plan.steps for name in _SCHEDULE_LENGTHS}}
     config = fill_auto(config, ours if _is_set(_get(config, _PEAK)) else {**ours, _RATE: _USUAL_RATE})
     review = review_config(config, Caller(world_size=nproc, hidden_size=hidden_size, dtype=stored_dtype))
-    _try_out(review.accept(quiet=True), nproc)
+    if review.awaited and not review.errors:
+        raise ConfigError(f'finetune has no value for "auto" at {", ".join(review.awaited)}; write one in the config')
+    settings = review.accept(quiet=True)
+    _try_out(settings, nproc)
+    if settings.scheduler:
+        _check_schedule(settings.scheduler, plan.steps)
     return fill_auto(config, review.resolved), plan
 
 
@@ -64,14 +74,19 @@ def _apply_rate_flags(config: dict[str, Any], options: Options) -> None:
     if _get(config, _RATE) is None:
         _override(config, _RATE, "auto", "finetune")
     kind = _get(config, "scheduler.type")
+    spelt = str(kind).strip().lower()
+    if spelt == "warmupdecaylr" and _get(config, _PEAK) is None and not _is_set(_get(config, _RATE)):
+        _override(config, _PEAK, "auto", "finetune")  # left out, it would be 0.001
     if options.lr is not None:
-        if str(kind).lower() in ("onecycle", "lrrangetest", "onecyclelr", "cycliclr"):
+        if any(_is_set(_get(config, f"optimizer.params.{name}")) for name in ("muon_lr", "adam_lr")):
+            raise ConfigError("--lr would not set the rate, as the config's optimizer has muon_lr or adam_lr")
+        if spelt in ("onecycle", "lrrangetest", "onecyclelr", "cycliclr"):
             raise ConfigError(f"--lr would have no effect, as the config's {kind} scheduler sets its own rates")
         _override(config, _RATE, options.lr, "--lr")
-        if str(kind).lower() in ("warmuplr", "warmupdecaylr"):
+        if spelt in ("warmuplr", "warmupdecaylr"):
             _override(config, _PEAK, options.lr, "--lr")
     if options.warmup_steps is not None and kind:
-        if not str(kind).lower().startswith("warmup"):
+        if not spelt.startswith("warmup"):
             raise ConfigError(f"--warmup-steps would have no effect on the config's {kind} scheduler")
         _override(config, _WARMUP, options.warmup_steps, "--warmup-steps")
 
@@ -114,6 +129,22 @@ def _try_out(settings: Config, nproc: int) -> None:
         build_scheduler(settings.scheduler, optimizer)
 
 
+def _check_schedule(spec: NamedWithParams, steps: int) -> None:
+    """A schedule is often written for another run's length."""
+    kind, params = spec.type, spec.params
+    if kind == "ReduceLROnPlateau":
+        raise ConfigError(f"finetune has no metric to give {kind} at each step; use WarmupDecayLR or WarmupCosineLR")
+    length = next((params[name] for name in _SCHEDULE_LENGTHS if name in params), None)
+    if kind == "OneCycleLR":
+        length = length or params["epochs"] * params["steps_per_epoch"]
+        if length < steps:  # torch would raise there, and the run would be lost
+            raise ConfigError(f'{kind} ends after {length} steps, but the run has {steps}; set total_steps to "auto"')
+    if length is not None and length < steps:
+        logger.warning('the rate decays fully by step %d of %d; "auto" fits the schedule to the run', length, steps)
+    if kind.startswith("Warmup") and (warmup := params.get("warmup_num_steps", _USUAL_WARMUP)) > steps:
+        logger.warning("the run ends after %d of its %d warm-up steps; see --warmup-steps", steps, warmup)
+
+
 def _is_set(value: Any) -> bool:
     return value is not None and str(value).strip().lower() != "auto"
 
@@ -127,7 +158,9 @@ def _get(config: Any, key: str) -> Any:
 def _override(config: dict[str, Any], key: str, value: Any, source: str) -> None:
     *path, last = key.split(".")
     for part in path:
-        config = config.setdefault(part, {})
+        if config.get(part) is None:
+            config[part] = {}
+        config = config[part]
         if not isinstance(config, dict):
             raise ConfigError(f"{part} in the config must be an object, not {config!r}")
     if _is_set(config.get(last)) and config[last] != value:

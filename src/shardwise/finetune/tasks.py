@@ -33,7 +33,8 @@ class Task(Protocol):
 
 
 class Classification:
-    def __init__(self, tokenizer: Any, max_length: int, classes: list[str]) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, classes: list[str], padding_side: str) -> None:
+        self._padding_side = padding_side
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._numbers = {name: number for number, name in enumerate(classes)}
@@ -44,7 +45,7 @@ class Classification:
             truncation=True,
             max_length=self._max_length,
             padding=True,
-            padding_side="right",
+            padding_side=self._padding_side,
             return_attention_mask=True,
             return_tensors="pt",
         )

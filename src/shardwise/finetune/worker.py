@@ -14,6 +14,7 @@ from shardwise.errors import RankLostError, ShardwiseError
 from shardwise.finetune.job import Job
 from shardwise.finetune.loop import Loop
 from shardwise.finetune.output import Output
+from shardwise.finetune.pretrained import padding_side
 from shardwise.finetune.tasks import Classification, LanguageModelling
 from shardwise.finetune.weights import start_engine, write_weights
 
@@ -24,9 +25,12 @@ def work(job: Job) -> bool:
     transformers.logging.disable_progress_bar()
     init_distributed()
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model_files)
-    length = job.max_length
-    task = Classification(tokenizer, length, job.classes) if job.classes else LanguageModelling(tokenizer, length)
     engine, stop = start_engine(job), threading.Event()
+    task = (
+        Classification(tokenizer, job.max_length, job.classes, padding_side(engine.module.config))
+        if job.classes
+        else LanguageModelling(tokenizer, job.max_length)
+    )
     loop = Loop(job, engine, task, stop)
     # Until here there was nothing to save. A handler only takes note, since it may run in the middle of a collective.
     for number in (signal.SIGINT, signal.SIGTERM):
