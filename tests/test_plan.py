@@ -182,3 +182,9 @@ def test_json_and_nothing_fitting(tmp_path, llama):
 def test_bad_arguments_are_named(tmp_path, arguments, message):
     status, output = run(tmp_path, "plan", "--ranks", 2, *arguments, env={"HF_HUB_OFFLINE": "1"})
     assert status == 1 and message in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize("blocks", [("fp16",), ("fp16", "bf16"), ("fp16", "bfloat16")])
+def test_an_auto_precision_is_planned_and_written_as_half(blocks):
+    base, _ = starting_config({block: {"enabled": "auto"} for block in blocks}, Job(outline_of_size(10**6), 2, 2, 8))
+    assert [block for block in blocks if base[block]["enabled"]] == [blocks[-1]]

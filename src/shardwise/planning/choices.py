@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.config.auto import BATCH_KEYS, MICRO, TOTAL, Caller, fill_auto
+from shardwise.config.auto import BATCH_KEYS, MICRO, TOTAL, Caller, auto_keys, fill_auto
+from shardwise.config.foreign import current_name
 from shardwise.config.reading import without_lines
 from shardwise.config.validation import Review, review_config
 from shardwise.planning.needs import Job, Needs, needs_of
@@ -43,7 +44,7 @@ def starting_config(raw: Mapping[str, Any] | None, job: Job) -> tuple[dict[str, 
     base["zero_optimization"] = zero
     if all(base.get(key) in (None, "auto") for key in (TOTAL, MICRO)):
         base[MICRO] = 1
-    review = review_config(base, _caller(job))
+    review = review_config(base, _caller(job, base))
     review.awaited.clear()  # a learning rate and the like change no size
     review.accept(quiet=True)
     assumed = {name: value for name, value in review.resolved.items() if name in BATCH_KEYS or "enabled" in name}
@@ -61,7 +62,8 @@ def choices_for(job: Job, base: Mapping[str, Any], nvme_path: str | None) -> lis
             if device == "nvme":
                 zero[key]["nvme_path"] = nvme_path or block.get("nvme_path") or "offload"
         raw = {**base, "zero_optimization": zero}
-        choices.append(Choice(stage, mesh, offload, needs_of(job, review_config(raw, _caller(job)).config), raw))
+        config = review_config(raw, _caller(job, raw)).config
+        choices.append(Choice(stage, mesh, offload, needs_of(job, config), raw))
     return choices
 
 
@@ -78,8 +80,9 @@ def cheapest(choices: list[Choice], memory: int, host_memory: float) -> Choice |
     return min(fitting, key=lambda choice: choice.needs.device)
 
 
-def _caller(job: Job) -> Caller:
-    return Caller(world_size=job.ranks, hidden_size=job.outline.hidden or None, dtype="bfloat16")
+def _caller(job: Job, config: Mapping[str, Any]) -> Caller:
+    dtype = "bfloat16" if "bf16.enabled" in map(current_name, auto_keys(config)) else "float16"
+    return Caller(world_size=job.ranks, hidden_size=job.outline.hidden or None, dtype=dtype)
 
 
 def _layouts(job: Job) -> Iterator[tuple[int, dict[str, int], tuple[str, str]]]:
