@@ -126,3 +126,15 @@ def test_the_json_schema_accepts_the_real_configs_that_check_does(shared):
         raw = read_config(path)
         if not review_config(raw, strict=True).errors and '"gpu"' not in json.dumps(raw):
             validator.validate(raw)
+
+
+@pytest.mark.parametrize(
+    ("rest", "status"),
+    [
+        ({"optimizer": {"type": "SGD"}}, 0),
+        ({"optimizer": {"type": "Lamb"}}, 1),
+        ({"shardwise": {"fused_step": False}}, 1),
+    ],
+)
+def test_half_masters_without_the_fused_step_cannot_train(check, rest, status):
+    assert check({"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}, **rest})[0] == status

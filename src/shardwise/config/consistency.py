@@ -4,6 +4,7 @@ from shardwise.config.findings import Findings
 from shardwise.config.schema import Config, Offload, TorchAutocast
 
 _OFFLOADS = ("offload_optimizer", "offload_param")
+_FUSED = ("Adam", "AdamW", "Adagrad", "Lion", "SGD")  # the last three only on a CPU
 
 
 def reconcile(config: Config, findings: Findings) -> Config:
@@ -13,6 +14,7 @@ def reconcile(config: Config, findings: Findings) -> Config:
         findings.add("error", "bf16.enabled", "fp16.enabled and bf16.enabled are both true; choose one")
     if config.bf16.bf16_optimizer_states and not config.bf16.bf16_master_weights_and_grads:
         findings.add("error", "bf16.bf16_optimizer_states", "needs bf16_master_weights_and_grads")
+    _check_half_masters(config, findings)
     for name in _OFFLOADS:
         offload, key = getattr(config.zero_optimization, name), f"zero_optimization.{name}"
         if offload.device == "nvme" and not offload.nvme_path and not findings.fault_in(f"{key}.nvme_path"):
@@ -21,6 +23,17 @@ def reconcile(config: Config, findings: Findings) -> Config:
         advice = "applies only where the model calls checkpointing.checkpoint; or set shardwise.recompute_activations"
         findings.add("notice", "activation_checkpointing", advice)
     return config
+
+
+def _check_half_masters(config: Config, findings: Findings) -> None:
+    kind = config.optimizer.type if config.optimizer and not findings.fault_in("optimizer.type") else "Adam"
+    if kind in _FUSED and config.shardwise.fused_step:
+        return
+    cause = f"{kind} lacks; use Adam or AdamW" if config.shardwise.fused_step else "shardwise.fused_step switches off"
+    for name in ("fp16", "bf16"):
+        block, key = getattr(config, name), f"{name}_master_weights_and_grads"
+        if block.enabled and getattr(block, key):
+            findings.add("error", f"{name}.{key}", f"half-precision master weights need the fused step, which {cause}")
 
 
 def _without_idle_offload(config: Config, findings: Findings) -> Config:

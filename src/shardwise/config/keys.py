@@ -109,9 +109,9 @@ def _modernise_offload(zero: dict[str, Any], findings: Findings) -> None:
 def _switched_on(value: Any, *, is_size: bool = False) -> bool:
     if not isinstance(value, Mapping):
         return value != [] and shown(value).strip("'").lower() not in _OFF + (("1", "1.0") if is_size else ())
-    for switch in ("enabled", "shared_parameters", *_SIZES, "tp"):
-        if switch in value:
-            return _switched_on(value[switch], is_size=switch in _SIZES)
+    for switches in (("enabled",), ("shared_parameters",), (*_SIZES, "tp")):
+        if given := [switch for switch in switches if switch in value]:
+            return any(_switched_on(value[switch], is_size=switch in _SIZES) for switch in given)
     return any(_switched_on(item) for key, item in value.items() if not _is_comment(key))
 
 
