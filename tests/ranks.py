@@ -55,6 +55,7 @@ def _rank_main(rank, world_size, folder, backend, function, args, kwargs):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", "The .grad attribute")  # torch.compile causes it, and then hides it
     try:
         if backend == "nccl":
             torch.cuda.set_device(rank)

@@ -192,3 +192,22 @@ def _irreconcilable_windows(stage):
 
 def test_a_window_that_cannot_be_right_is_refused_and_dropped():
     at_every_stage(_irreconcilable_windows)
+
+
+def _two_backwards_a_micro_batch(stage):
+    twin, engine = Twin(seeded(Mlp)), engine_for(seeded(Mlp), config_for(stage, 4))
+    for batch in range(3):
+        for _ in range(2):
+            engine.backward(plain_loss(engine, dist.get_rank(), batch) / 2)
+        engine.step()
+        with engine.join(), torch.no_grad():  # an evaluation must leave the window alone
+            for _ in range(1 + dist.get_rank()):
+                engine(inputs(0, 0))
+    engine.flush()
+    twin.step(plain_loss, range(3))
+    assert (engine.global_steps, engine.global_samples) == (1, 3 * 2 * 4)
+    twin.assert_matches(engine)
+
+
+def test_a_short_window_is_divided_by_micro_batches_not_by_backwards():
+    at_every_stage(_two_backwards_a_micro_batch)

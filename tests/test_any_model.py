@@ -172,7 +172,8 @@ def _changing_order():
     log = logging.handlers.BufferingHandler(100)
     logging.getLogger().addHandler(log)
     model = seeded(Mlp, depth=6)
-    twin, engine = Twin(model), engine_for(model, config_for(3, zero={"stage3_prefetch_bucket_size": 500}))
+    config = config_for(3, zero={"stage3_prefetch_bucket_size": 500}, gradient_clipping=0.1)  # or it diverges
+    twin, engine = Twin(model, clip=0.1), engine_for(model, config)
     loss_of = routed(lambda _, batch: [number for number in range(6) if number != batch % 6])
     for batch in range(8):
         train_step(engine, loss_of, batch)

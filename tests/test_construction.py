@@ -1,5 +1,7 @@
 """Models that no rank holds whole: zero.Init, the meta device, and safetensors read into shards."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -151,3 +153,14 @@ def _most_parameters_whole_at_once():
 
 def test_init_holds_one_parameter_whole_at_a_time():
     assert run_ranks(2, _most_parameters_whole_at_once) == [1, 1]
+
+
+def _cloned_layers():
+    with shardwise.zero.Init():
+        model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 3)
+    assert all("sharded" in repr(tensor) for tensor in model.parameters())
+    assert not any("sharded" in repr(tensor) for tensor in copy.deepcopy(model).parameters())
+
+
+def test_init_shards_layers_that_are_made_by_copying():
+    run_ranks(2, _cloned_layers)

@@ -2,7 +2,9 @@
 
 import argparse
 import base64
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -203,3 +205,51 @@ def _whole_values(stage):
 
 def test_whole_weights_gradients_and_optimizer_state_can_be_read_and_written():
     at_every_stage(_whole_values, world_size=3)
+
+
+def _swapping_in_an_average(stage, folder):
+    twin, model, average = Twin(seeded(Mlp)), seeded(Mlp), seeded(Mlp, seed=1)
+    engine, backups = engine_for(model, config_for(stage)), []
+    for tensor, other in zip(model.parameters(), average.parameters(), strict=True):
+        backups.append(tensor.data)
+        tensor.data = other.data
+    torch.testing.assert_close(engine(inputs(0, 0)), average(inputs(0, 0)))
+    Twin(average).assert_matches(engine, atol=0)
+    if stage < 3:
+        with pytest.raises(shardwise.ShardwiseError, match="assigned another tensor"):
+            engine.save_checkpoint(folder)
+    for tensor, backup in zip(model.parameters(), backups, strict=True):
+        tensor.data = backup
+    train_step(engine, plain_loss, 0)
+    twin.step(plain_loss, [0])
+    twin.assert_matches(engine)
+
+
+def test_weights_can_be_swapped_out_and_back_through_data(tmp_path):
+    at_every_stage(_swapping_in_an_average, tmp_path)
+
+
+def _compiled_from_outside():
+    twin, model = Twin(seeded(Mlp)), seeded(Mlp)
+    engine = engine_for(model, config_for(3))
+    model.blocks[0].compile(backend="eager")
+    train_step(engine, lambda _, *place: plain_loss(torch.compile(engine, backend="eager"), *place), 0)
+    twin.step(plain_loss, [0])
+    twin.assert_matches(engine)
+
+
+def test_torch_compile_around_a_sharded_model():
+    run_ranks(2, _compiled_from_outside)
+
+
+def _freed(stage):
+    engine = engine_for(Mlp(), config_for(stage), adamw)
+    train_step(engine, plain_loss, 0)
+    masters = weakref.ref(engine._sharded.buffers[0].weights)
+    del engine
+    gc.collect()
+    assert masters() is None
+
+
+def test_a_deleted_engine_frees_its_memory():
+    at_every_stage(_freed)

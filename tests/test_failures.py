@@ -105,11 +105,13 @@ def _recovery(stage):
         lambda: fail_in_backward(engine.backward),
         lambda: fail_in_backward(torch.Tensor.backward),
     ]
-    for step, fail in enumerate(failures):
+    for step, fail in enumerate([*failures, failures[-1]]):
         with pytest.raises(ZeroDivisionError):
             fail()
         for batch in (2 * step, 2 * step + 1):
-            train_step(engine, plain_loss, batch)
+            loss = plain_loss(model, rank, batch)
+            loss.backward() if step == 3 else engine.backward(loss)
+            engine.step()
         twin.step(plain_loss, [2 * step, 2 * step + 1])
         assert gathered_units(engine) == []
         twin.assert_matches(engine)

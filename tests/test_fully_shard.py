@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -159,18 +160,17 @@ def test_a_list_is_one_unit_and_ignored_parameters_are_left_alone():
 def _manual_control():
     plain, model = seeded(Mlp), shard(seeded(Mlp))
     block = model.blocks[1]
-    assert block[0].weight.dim() == 1
+    assert block[0].weight.shape[1:] == (1,)
     handle = block.unshard(async_op=True)
     handle.wait()
     torch.testing.assert_close(block[0].weight.data, plain.blocks[1][0].weight.data)
     block.reshard()
-    assert block[0].weight.dim() == 1
+    assert block[0].weight.shape[1:] == (1,)
     assert block.unshard() is None
     torch.testing.assert_close(model(inputs(0, 0)), plain(inputs(0, 0)))
-    assert block[0].weight.dim() == 1
+    assert block[0].weight.shape[1:] == (1,)
 
     other = seeded(Mlp, seed=9)
-    model.to_empty(device="cpu")
     shardwise.load_full_state_dict(model, other.state_dict())
     torch.testing.assert_close(model(inputs(0, 0)), other(inputs(0, 0)))
     assert (shardwise.full_state_dict(model, rank0_only=True) == {}) == (dist.get_rank() == 1)
@@ -221,3 +221,42 @@ def _misuse():
 
 def test_misuse_is_named():
     run_ranks(2, _misuse)
+
+
+def _fsdp_habits():
+    twin, model = Twin(seeded(Mlp)), shard(seeded(Mlp))
+    assert [p.dim() for p in model.parameters()] == [p.dim() for p in twin.model.parameters()]
+    torch.testing.assert_close(model.state_dict(), twin.model.state_dict())
+    other = seeded(Mlp, seed=4).state_dict()
+    model.load_state_dict(other)
+    torch.testing.assert_close(shardwise.full_state_dict(model), dict(other))
+    with pytest.raises(shardwise.UsageError, match="already given meta parameters"):
+        model.to_empty(device="cpu")
+
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(plain_loss(torch.compile(model, backend="eager"), 0, 0)).backward()
+    for wrong, message in (
+        (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1), "use shardwise.clip_grad_norm_"),
+        (lambda: model.first.weight.grad.detach().norm(), "use shardwise.clip_grad_norm_"),
+        (torch.optim.Adafactor(model.parameters()).step, "optimizer that takes norms"),
+        (lambda: scaler.unscale_(sgd(model.parameters())), "GradScaler"),
+    ):
+        with pytest.raises(shardwise.UsageError, match=message):
+            wrong()
+    shards = list(model.parameters())
+    model.unshard(async_op=True)
+    model.zero_grad()
+    assert all(tensor.grad is None for tensor in shards)
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    llama, runs = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=9, use_cache=False, **sizes)), []
+    llama.gradient_checkpointing_enable()
+    llama.layers[0].input_layernorm.register_forward_pre_hook(lambda *_: runs.append(1))
+    for module in (llama.layers[0], llama):
+        shardwise.fully_shard(module)
+    llama(torch.tensor([[1, 2]])).last_hidden_state.sum().backward()
+    assert len(runs) == 2
+
+
+def test_habits_from_fsdp_work_or_are_refused():
+    run_ranks(2, _fsdp_habits)

@@ -175,7 +175,7 @@ def _dtypes(stage):
         assert float(engine.get_global_grad_norm()) == pytest.approx(twin.step(plain_loss, [0]), rel=0.03)
         assert plain_loss(engine, 0, 0).item() == pytest.approx(plain_loss(twin.model, 0, 0).item(), rel=0.05)
     with pytest.raises(shardwise.ConfigError, match="need the fused step"):
-        engine_for(Mlp(), config_for(stage, bf16=narrow), sgd)
+        engine_for(Mlp(), config_for(stage, bf16=narrow), torch.optim.RMSprop)
 
 
 def test_each_precision_key_sets_the_dtype_that_it_names():

@@ -14,7 +14,7 @@ import pytest
 from commands import Command, shardwise
 
 PRELUDE = """
-import os, signal, subprocess, sys, time
+import gc, os, signal, subprocess, sys, time
 rank = int(os.environ["RANK"])
 def say(text):
     os.write(1, f"{text}\\n".encode())
@@ -70,8 +70,9 @@ def test_one_machine_listens_on_loopback_only_and_shows_the_first_error(tmp_path
                 raise KeyError("the real cause")
             finally:  # the other rank fails of this, and exits, before the cause is known
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-                engine._sharded.groups.close()
+                del engine
                 torch.distributed.destroy_process_group()
+                gc.collect()  # closes the connections
                 time.sleep(1)
         engine.backward(engine(torch.ones(1, 2)).sum())
         engine.step()

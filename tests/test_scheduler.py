@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from test_any_model import random_case
+from torch.utils.checkpoint import checkpoint
 from twin import Mlp, config_for, engine_for, gathered_units, plain_loss, profiled_ranges, seeded, train_step
 
 from shardwise.comm.groups import Groups
@@ -72,6 +73,24 @@ def test_the_stage3_sizes_bound_what_is_gathered():
     run_ranks(2, _budgets)
 
 
+def _gathered_under_checkpoints(reentrant):
+    model = seeded(Mlp, depth=8)
+    engine, counts = engine_for(model, config_for(3)), []
+    for _ in range(2):
+        x = model.first(torch.ones(5))
+        for block in model.blocks:
+            x.register_hook(lambda _: counts.append(len(gathered_units(engine))))
+            x = checkpoint(block, x, use_reentrant=reentrant)
+        engine.backward(x.sum())
+        engine.step()
+    return max(counts)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputed_units_are_freed_as_backward_passes_them(reentrant):
+    assert max(run_ranks(2, _gathered_under_checkpoints, reentrant)) <= 2
+
+
 def _buffers_are_reused(stage):
     engine = engine_for(seeded(Mlp), config_for(stage, 2, bf16={"enabled": True, "auto_cast": True}))
     pool = engine._sharded.groups.pool
@@ -95,7 +114,7 @@ class LateTransport:
 
     def __init__(self, real):
         self._real = real
-        self.size, self.index, self.close = real.size, real.index, real.close
+        self.size, self.index = real.size, real.index
 
     def gather(self, full):
         copy, own = full.clone(), full.view(self.size, -1)[self.index].clone()

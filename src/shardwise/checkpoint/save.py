@@ -44,7 +44,7 @@ class Saver:
 
     def __init__(self, timeout: timedelta = timedelta(minutes=30)) -> None:
         # Connections of its own, since the training thread goes on using the model's.
-        self._background_groups = Groups(torch.device("cpu"), timeout)
+        self._background_groups = Groups(torch.device("cpu"), timeout, private=True)
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 

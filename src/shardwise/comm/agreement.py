@@ -4,12 +4,15 @@ In a *round* every rank sends every other a few integers: its requests, or the c
 carry out the union of the requests in one order. A waiting rank keeps serving rounds until the others have caught up.
 """
 
+import itertools
 import json
+import struct
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -19,9 +22,8 @@ from shardwise.errors import RankLostError, RankMismatchError
 Request = tuple[int, int]
 """An action, and the number of what it acts on. Lower actions are served first."""
 
-_CALL_BYTES = 120
 _REQUESTS_PER_ROUND = 16
-_HEADER = 2 + _CALL_BYTES // 8
+_MESSAGE = struct.Struct(f"<200piB?B{2 * _REQUESTS_PER_ROUND}i")
 
 
 class Level(IntEnum):
@@ -46,46 +48,61 @@ class Call:
 _RUNNING = Call(Level.RUNNING, "")
 
 
+class Server(Protocol):
+    def serve(self, requests: list[Request]) -> None: ...
+
+
+class Parties:
+    """The models of a job, numbered alike on all ranks. A rank that waits in one serves the others too."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
+        self.lost: RankLostError | None = None
+
+
 class Agreement:
-    def __init__(self, transport: Transport | None, *, enabled: bool = True) -> None:
+    def __init__(self, transport: Transport | None, parties: Parties, *, enabled: bool = True) -> None:
         self._transport = transport
+        self._parties = parties
+        self._party = next(parties.numbers)
         self._enabled = enabled and transport is not None
-        self._lost: RankLostError | None = None
         self.rank = transport.index if transport else 0
         self.size = transport.size if transport else 1
 
-    def request(self, requests: Sequence[Request], serve: Callable[[list[Request]], None]) -> None:
+    def served_by(self, server: Server) -> None:
+        self._parties.servers[self._party] = server
+
+    def request(self, requests: Sequence[Request]) -> None:
         """Have every rank serve these requests, and serve theirs."""
         for start in range(0, len(requests), _REQUESTS_PER_ROUND):
-            serve(self._round(_RUNNING, requests[start : start + _REQUESTS_PER_ROUND])[1])
+            self._round(_RUNNING, requests[start : start + _REQUESTS_PER_ROUND])
 
-    def wait(self, call: Call, serve: Callable[[list[Request]], None]) -> Call:
+    def wait(self, call: Call) -> Call:
         """Serve other ranks until this one may go on. Returns `call`, or the one that a joined rank must share."""
         while True:
-            calls, requests = self._round(call, [])
-            lowest = min(calls, key=lambda other: other.level)
-            if lowest.level == Level.RUNNING:
-                serve(requests)
-            elif lowest.level >= Level.TOGETHER:
-                if any(c != lowest and not (c.level == Level.JOINED and lowest.open_to_joined) for c in calls):
-                    raise RankMismatchError(
-                        f"every rank must make this call together, but {describe_by_rank([c.name for c in calls])}"
-                    )
+            parties, calls = zip(*self._round(call, []), strict=True)
+            lowest: Call = min(calls, key=lambda other: other.level)
+            if lowest.level >= Level.TOGETHER:
+                apart = len(set(parties)) > 1
+                if apart or any(c != lowest and not (c.level == Level.JOINED and lowest.open_to_joined) for c in calls):
+                    names = [c.name + f" of model {party}" * apart for party, c in zip(parties, calls, strict=True)]
+                    raise RankMismatchError(f"every rank must make this call together, but {describe_by_rank(names)}")
                 return lowest
-            elif call.level == lowest.level:
+            if call.level == lowest.level:
                 return call
 
     def share(self, row: torch.Tensor) -> torch.Tensor:
         """Stack every rank's 1-D CPU tensor. All ranks must be known to be here, as after a wait at TOGETHER."""
         if self._transport is None:
             return row.unsqueeze(0)
-        if self._lost:
-            raise self._lost  # the connections are closed, and another attempt would blame the wrong rank
-        table = row.repeat(self.size)
+        if self._parties.lost:
+            raise self._parties.lost  # the connections are closed, and another attempt would blame the wrong rank
+        table = torch.cat([row] * self.size)
         try:
             finish(self._transport.gather(table))
         except RankLostError as error:
-            self._lost = error
+            self._parties.lost = error
             raise
         return table.view(self.size, -1)
 
@@ -96,21 +113,31 @@ class Agreement:
         table = self.share(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
         return [json.loads(row.tobytes()) for row in table.numpy()]
 
-    def _round(self, call: Call, requests: Sequence[Request]) -> tuple[list[Call], list[Request]]:
-        if not self._enabled:
-            return [call], _in_serving_order(requests)
-        name = memoryview(call.name.encode()[:_CALL_BYTES].ljust(_CALL_BYTES)).cast("q")
-        numbers = [call.level, call.open_to_joined, *name, *(number for request in requests for number in request)]
-        numbers += [-1] * (_HEADER + 2 * _REQUESTS_PER_ROUND - len(numbers))
-        calls, union = [], []
-        for row in self.share(torch.tensor(numbers, device="cpu")).numpy():
-            calls.append(Call(Level(row[0]), row[2:_HEADER].tobytes().decode(errors="replace").rstrip(), bool(row[1])))
-            union += [(action, unit) for action, unit in row[_HEADER:].reshape(-1, 2).tolist() if action >= 0]
-        return calls, _in_serving_order(union)
+    def _round(self, call: Call, requests: Sequence[Request]) -> list[tuple[int, Call]]:
+        """Serve what any rank asks for. Returns each rank's party and call."""
+        messages = self._exchange(call, requests) if self._enabled else [(self._party, call, requests)]
+        unions: dict[int, list[Request]] = {}
+        for party, _, theirs in messages:
+            if theirs:
+                unions.setdefault(party, []).extend(theirs)
+        for party, union in unions.items():
+            if party not in self._parties.servers:
+                raise RankMismatchError(f"another rank still uses a sharded model that rank {self.rank} has deleted")
+            self._parties.servers[party].serve(sorted(dict.fromkeys(union), key=lambda request: request[0]))
+        return [(party, theirs) for party, theirs, _ in messages]
 
-
-def _in_serving_order(requests: Sequence[Request]) -> list[Request]:
-    return sorted(dict.fromkeys(requests), key=lambda request: request[0])
+    def _exchange(self, call: Call, requests: Sequence[Request]) -> list[tuple[int, Call, Sequence[Request]]]:
+        numbers = [number for request in requests for number in request]
+        numbers += [0] * (2 * _REQUESTS_PER_ROUND - len(numbers))
+        message = _MESSAGE.pack(
+            call.name.encode(), self._party, call.level, call.open_to_joined, len(requests), *numbers
+        )
+        table = self.share(torch.frombuffer(bytearray(message), dtype=torch.uint8)).numpy().tobytes()
+        messages: list[tuple[int, Call, Sequence[Request]]] = []
+        for name, party, level, open_to_joined, count, *numbers in _MESSAGE.iter_unpack(table):
+            theirs = Call(Level(level), name.decode(errors="replace"), open_to_joined)
+            messages.append((party, theirs, list(zip(numbers[: 2 * count : 2], numbers[1::2], strict=False))))
+        return messages
 
 
 def describe_by_rank(values: Sequence[str], verb: str = "in") -> str:

@@ -1,49 +1,60 @@
-"""The process groups of one sharded model."""
+"""The process groups that sharded models communicate over."""
 
-from collections.abc import Sequence
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from shardwise.comm.agreement import Agreement
+from shardwise.comm.agreement import Agreement, Parties
 from shardwise.comm.pool import BufferPool
 from shardwise.comm.transport import CollectiveTransport, PeerTransport, Transport
 
 Purpose = Literal["agree", "gather", "reduce"]
 
 
-class Groups:
-    """Each purpose has connections of its own, so that a small or urgent message never queues behind a large one."""
+class Connections:
+    """Each purpose has a group of its own, so that a small or urgent message never queues behind a large one."""
 
-    def __init__(self, device: torch.device, timeout: timedelta = timedelta(minutes=30)) -> None:
+    def __init__(self) -> None:
+        self.groups: dict[object, tuple[dist.ProcessGroup, Iterator[int]]] = {}
+        """With the tags for their messages."""
+        self.parties = Parties()
+
+
+# Two models that agreed apart could each wait for ever in a round of its own. So, like the default group itself,
+# one set of connections serves the whole job.
+_OF_JOB: "weakref.WeakKeyDictionary[Any, Connections]" = weakref.WeakKeyDictionary()
+
+
+class Groups:
+    """One model's use of the job's connections. Another thread needs `private` ones."""
+
+    def __init__(self, device: torch.device, timeout: timedelta | None = None, *, private: bool = False) -> None:
+        """Without a `timeout`, that of the default process group applies."""
+        world: Any = dist.group.WORLD
         self.device = device
         self.pool = BufferPool()
-        self._timeout = timeout
-        self._transports: dict[tuple[Purpose, tuple[tuple[int, ...], ...]], Transport] = {}
+        self._timeout = timeout or world._get_backend(world._device_types[0]).options._timeout
+        self._connections = Connections() if private else _OF_JOB.setdefault(world, Connections())
 
     def agreement(self, *, enabled: bool = True) -> Agreement:
-        return Agreement(self.transport("agree", [list(range(dist.get_world_size()))]), enabled=enabled)
+        everyone = self.transport("agree", [list(range(dist.get_world_size()))])
+        return Agreement(everyone, self._connections.parties, enabled=enabled)
 
     def transport(self, purpose: Purpose, teams: Sequence[Sequence[int]]) -> Transport | None:
         """The transport of this rank's team, or None if it is alone. Collective over the job on first use."""
         if len(teams[0]) == 1:
             return None
-        key = (purpose, tuple(map(tuple, teams)))
-        if key not in self._transports:
-            on_cpu = purpose == "agree" or self.device.type == "cpu"
+        on_cpu = purpose == "agree" or self.device.type == "cpu"
+        key = (purpose, on_cpu, tuple(map(tuple, teams)))
+        if key not in self._connections.groups:
             # Connecting must not be cut short by a timeout that was chosen to catch stalls.
             timeout = max(self._timeout, timedelta(minutes=2)) if on_cpu else self._timeout
             group, _ = dist.new_subgroups_by_enumeration(teams, timeout, "gloo" if on_cpu else None)
-            self._transports[key] = (
-                PeerTransport(group, self.pool, self._timeout) if on_cpu else CollectiveTransport(group)
-            )
-        return self._transports[key]
-
-    def close(self) -> None:
-        if dist.is_initialized():
-            for transport in self._transports.values():
-                transport.close()
-        self._transports.clear()
-        self.pool.clear()
+            self._connections.groups[key] = group, itertools.count()
+        group, tags = self._connections.groups[key]
+        return PeerTransport(group, tags, self.pool, self._timeout) if on_cpu else CollectiveTransport(group)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from datetime import timedelta
 
 import torch
@@ -41,8 +42,8 @@ def init_distributed(
     rank = rank if rank >= 0 else int(os.environ.get("RANK", "0"))
     world_size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", "1"))
     backend = dist_backend or ("nccl" if torch.cuda.is_available() else "gloo")
-    if "nccl" in backend:
-        torch.cuda.set_device(local_rank())
+    if "nccl" in backend and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(local_rank() % torch.cuda.device_count())
     if world_size == 1 and init_method is None:
         # An in-memory store: two plain scripts on one machine must not fight over a port.
         store = dist.HashStore()  # type: ignore[attr-defined]
@@ -61,8 +62,18 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
-def compute_device(model_is_on_cuda: bool) -> torch.device:
-    """This rank's GPU under NCCL. Under gloo the CPU, unless the caller has put the model on a GPU."""
-    if torch.cuda.is_available() and (model_is_on_cuda or "nccl" in str(dist.get_backend())):
-        return torch.device("cuda", local_rank() % torch.cuda.device_count())
-    return torch.device("cpu")
+def compute_device(tensors: Iterable[torch.Tensor], *, on_cuda: bool = False) -> torch.device:
+    """The tensors' GPU; or this rank's, if the job has NCCL; or the CPU. A GPU becomes the current device."""
+    device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    if device is None and torch.cuda.is_available() and (on_cuda or has_nccl()):
+        launched = "LOCAL_RANK" in os.environ
+        device = torch.device(
+            "cuda", local_rank() % torch.cuda.device_count() if launched else torch.cuda.current_device()
+        )
+    if device is not None:
+        torch.cuda.set_device(device)
+    return device or torch.device("cpu")
+
+
+def has_nccl() -> bool:
+    return "nccl" in dist.get_backend_config()

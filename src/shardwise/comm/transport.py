@@ -4,7 +4,7 @@ Each operation is a generator, a `Transfer`: it starts messages, yields while th
 """
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Protocol
 
@@ -37,8 +37,6 @@ class Transport(Protocol):
     def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
         """Write the mean over ranks of this rank's range to `mean`. The contents of `full` are used up."""
 
-    def close(self) -> None: ...
-
 
 def own_range(full: torch.Tensor, transport: Transport) -> torch.Tensor:
     return full.view(transport.size, -1)[transport.index]
@@ -47,11 +45,11 @@ def own_range(full: torch.Tensor, transport: Transport) -> torch.Tensor:
 class PeerTransport:
     """Sends and receives between pairs of ranks, which on gloo is several times faster than its collectives."""
 
-    def __init__(self, group: dist.ProcessGroup, pool: BufferPool, timeout: timedelta) -> None:
+    def __init__(self, group: dist.ProcessGroup, tags: Iterator[int], pool: BufferPool, timeout: timedelta) -> None:
         self._group = group
         self._pool = pool
         self._timeout = timeout
-        self._tag = 0
+        self._tags = tags
         self._ranks = dist.get_process_group_ranks(group)
         self.size = group.size()
         self.index = group.rank()
@@ -70,16 +68,13 @@ class PeerTransport:
         for spare in spares if first is mean else [first, *spares]:
             self._pool.give_back(spare)
 
-    def close(self) -> None:
-        dist.destroy_process_group(self._group)
-
     def _swap(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> Transfer:
-        self._tag = (self._tag + 1) % 2**30
+        tag = next(self._tags) % 2**30
         messages = []
         try:
             for peer, sent, received in zip(self._peers, outgoing, incoming, strict=True):
-                messages.append((peer, self._group.recv([received], peer, self._tag)))
-                messages.append((peer, self._group.send([sent], peer, self._tag)))
+                messages.append((peer, self._group.recv([received], peer, tag)))
+                messages.append((peer, self._group.send([sent], peer, tag)))
         except RuntimeError as error:
             raise self._lost(peer, error) from None
         yield
@@ -93,7 +88,7 @@ class PeerTransport:
         rank, seconds = self._ranks[peer], self._timeout.total_seconds()
         if "timed out" in str(error).lower():
             return RankLostError(
-                f"rank {rank} did not answer rank {dist.get_rank()} within {seconds:g} s (shardwise.timeout_seconds): "
+                f"rank {rank} did not answer rank {dist.get_rank()} within {seconds:g} s: "
                 "it is stalled or cut off, waits for a rank that is, or is in a collective that this one has not called"
             )
         return RankLostError(f"rank {dist.get_rank()} lost its connection to rank {rank}, which has failed or exited")
@@ -132,9 +127,6 @@ class CollectiveTransport:
         yield
         work.wait()
         mean.copy_(total).div_(self.size / early)
-
-    def close(self) -> None:
-        dist.destroy_process_group(self._group)
 
 
 # torch 2.13 renamed both, and warns on the old names.

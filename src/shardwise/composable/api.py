@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from shardwise.comm.startup import compute_device, init_distributed
 from shardwise.composable.registration import REGISTRATION, Registration, registrations_in
 from shardwise.composable.runtime import TwinParameter
+from shardwise.composable.state_dicts import use_whole_tensors
 from shardwise.errors import ConfigError, UsageError
 from shardwise.offload.stores import Store
 from shardwise.platforms.pytorch.parameter import link_of
@@ -50,8 +51,7 @@ def fully_shard(
     if any(_taken_by_enclosing_call(tensor, modules[0]) for tensor in tensors):
         raise ConfigError("a module around this one is already sharded; call fully_shard from the inside out")
     init_distributed()
-    on_cuda = mesh.device_type == "cuda" if mesh else any(tensor.is_cuda for tensor in tensors)
-    device = compute_device(on_cuda)
+    device = compute_device(tensors, on_cuda=mesh is not None and mesh.device_type == "cuda")
     registration = Registration(
         modules, _placement(mesh), mp_policy or MixedPrecisionPolicy(), reshard_after_forward, device
     )
@@ -61,6 +61,8 @@ def fully_shard(
     registration.shard(set(ignored_params or ()), set(replicate_params or ()), home)
     for each in modules:
         each.__class__ = _sharded_class(type(each))  # type: ignore[arg-type]
+        use_whole_tensors(each)
+    registration.wrap_methods()  # those of the new class: transformers checkpoints only in its class's own forward
     return module
 
 
@@ -118,6 +120,17 @@ class ShardedModule(nn.Module):
         """While False, gradients are reduced to shards but not averaged over replicas."""
         _configure(self, recurse, all_reduce=requires_all_reduce)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for tensor in self.parameters():
+            shard = getattr(link_of(tensor), "shard", tensor)  # after `unshard` the module holds twins
+            shard.grad = None if set_to_none or shard.grad is None else shard.grad.zero_()
+
+    def to_empty(self, **_: object) -> NoReturn:
+        raise UsageError(
+            "fully_shard has already given meta parameters their initial values, and initialising shards would repeat "
+            "the same values on every rank; leave this out, or follow fully_shard with load_state_dict"
+        )
+
     def register_forward_method(self, name: str) -> None:
         """Let a method other than `forward` and `generate` compute with whole parameters."""
         _registration(self).watch(self, name)
@@ -158,9 +171,9 @@ def clip_grad_norm_(
     gradients = []
     for tensor, link in zip(tensors, links, strict=True):
         if tensor.grad is not None and tensor.numel():
-            gradients.append(tensor.grad)
+            gradients.append(tensor.grad.as_subclass(torch.Tensor))
             copies = link.owner.slots[link].buffer.placement.replicas if link else runtime.agreement.size
-            norm = torch.linalg.vector_norm(tensor.grad, norm_type, dtype=torch.float64).to(terms[0])
+            norm = torch.linalg.vector_norm(gradients[-1], norm_type, dtype=torch.float64).to(terms[0])
             terms.append(norm if infinite else norm**norm_type / copies)
     mine = torch.stack(terms).max() if infinite else torch.stack(terms).sum()
     everyone = runtime.agreement.share(mine.cpu().view(1))

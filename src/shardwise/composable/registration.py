@@ -93,6 +93,8 @@ class Registration:
         values.place_buffers(None)
         for inner in self._inner:
             inner._outermost = self
+
+    def wrap_methods(self) -> None:
         for module in self.modules:
             setattr(module, REGISTRATION, self)
             WrappedMethod(module, "forward", functools.partial(self._forward, module is self.modules[-1]))
@@ -168,6 +170,7 @@ class Registration:
         reduce = self._policy.reduce_dtype or compute
         return Storage(link.trainable, compute, link.dtype, reduce, reduce, home, home)
 
+    @graph.never_compiled
     def _forward(
         self, is_last: bool, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.comm.groups import Groups
+from shardwise.composable.gradient import ShardGradient
 from shardwise.errors import UsageError
 from shardwise.platforms.pytorch.parameter import TorchParameter, link_of
 from shardwise.platforms.pytorch.platform import TorchPlatform
@@ -29,17 +30,18 @@ class TwinParameter(TorchParameter):
         self.taken_from = taken_from
         self._runtime = runtime
 
-    def become_shard(self, master: torch.Tensor) -> None:
-        self.master = master
+    def become_shard(self, part: torch.Tensor) -> None:
+        # With its true number of dimensions, by which scripts choose what to decay.
+        self.master = part if part.shape == self.shape else part.view(len(part), *[1] * (len(self.shape) - 1))
         self.shard.__class__ = getattr(type(self.shard), "awake_class", type(self.shard))
-        self.shard.data = master
+        self.shard.data = self.master
         setattr(self.shard, LINK, self)
 
-    def reclaim(self) -> bool:
-        if self.shard.data_ptr() != self.master.data_ptr():  # `to_empty`, or an assignment to `data`
+    def reclaim(self) -> None:
+        if self.shard.data_ptr() != self.master.data_ptr():  # an assignment to `data`
             require_same_kind(self.name, self.master, self.shard)
             self.shard.data = self.master.copy_(self.shard.data)
-        return super().reclaim()
+        super().reclaim()
 
     owner = property(lambda self: self._runtime(), lambda self, _: None)
 
@@ -81,7 +83,7 @@ class Runtime(ShardedModel):
             for table, name, link in self._places:
                 table[name] = link.shard
 
-    def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None) -> None:
+    def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None, *, allow_displaced: bool = False) -> None:
         """Here the user's optimizer writes to the masters, so it is never they that are out of date."""
         self.scheduler.release_idle()
         self._follow_shards()
@@ -118,10 +120,13 @@ class Runtime(ShardedModel):
         }
         for (buffer, index), used in zip(places, self.agreement.share(used_here).any(dim=0).tolist(), strict=True):
             link: Any = buffer.parameters[index]
-            if used and link.shard.grad is None:
-                link.shard.grad = buffer.owned(index, reduced[buffer])
-            elif used:
-                link.shard.grad += buffer.owned(index, reduced[buffer])
+            if not used:
+                continue
+            gradient = buffer.owned(index, reduced[buffer]).view(link.shard.shape)
+            if link.shard.grad is not None:
+                link.shard.grad += gradient
+            else:
+                link.shard.grad = gradient.as_subclass(ShardGradient) if buffer.placement.state_shards > 1 else gradient
         for buffer in complete:
             buffer.gradients.clear()
 

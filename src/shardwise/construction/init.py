@@ -32,6 +32,11 @@ class Nursery(ShardedModel):
         platform, groups = TorchPlatform(nn.Module()), Groups(device)
         super().__init__(platform, groups, groups.agreement(), Budgets(), Timeline(platform.profiler_range))
         self._placement = Placement(tuple(range(dist.get_world_size())), dist.get_world_size(), transient=True)
+        self.is_open = False
+
+    def parameter_was_copied(self, name: str, copy: Any) -> None:
+        if self.is_open:  # as nn.TransformerEncoder makes its layers
+            self.take(name, copy)
 
     def take(self, name: str, tensor: nn.Parameter) -> None:
         link = TorchParameter(name, tensor, trainable=tensor.requires_grad)
@@ -67,13 +72,18 @@ class Init:
         if module is not None and self._enabled:
             for name, tensor in module.named_parameters():
                 self._shard(module, name, tensor)
+            self._close()
 
     def __enter__(self) -> None:
         self._hook = register_module_parameter_registration_hook(self._shard)
 
     def __exit__(self, *_: object) -> None:
         self._hook.remove()
+        self._close()
+
+    def _close(self) -> None:
         if self._nursery:
+            self._nursery.is_open = False
             self._nursery.scheduler.release_idle()
             self._nursery.groups.pool.clear()
 
@@ -82,7 +92,8 @@ class Init:
             return
         if self._nursery is None:
             init_distributed()
-            self._nursery = Nursery(compute_device(tensor.is_cuda))
+            self._nursery = Nursery(compute_device([tensor]))
+        self._nursery.is_open = True
         if self._dtype and tensor.is_floating_point():
             tensor.data = tensor.data.to(self._dtype)
         self._nursery.take(f"{type(module).__name__}.{name}", tensor)

@@ -34,7 +34,7 @@ class InitialValues:
         for owner in {link.owner for link in links}:
             if not isinstance(owner, Nursery) and not links >= owner.slots.keys():
                 raise ConfigError("this model shares parameters with another that is sharded; put both in one module")
-            owner.adopt_edits()
+            owner.adopt_edits(allow_displaced=True)
         self._files = None if weights is None else WeightFiles(weights, model)
         if self._files and self._files.missing and dist.get_rank() == 0:
             logger.warning("not in %s, and so newly initialised: %s", weights, ", ".join(self._files.missing))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import dataclass
 
 import torch
 
@@ -9,12 +10,23 @@ from shardwise.config.schema import Config
 from shardwise.errors import UsageError
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.optim.window import Tally
+from shardwise.platforms.pytorch import graph
 from shardwise.sharding.executor import Sync
 from shardwise.sharding.model import ShardedModel
 
 logger = logging.getLogger(__name__)
 
 FIRST_WEIGHT = "the first backward with a weight"
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    """What the loss of a backward was multiplied by, and by which engine, if any."""
+
+    driver: "BackwardDriver | None"
+    share: float
+    loss_scale: float = 1.0
+    weighted: bool = False
 
 
 class BackwardDriver:
@@ -27,8 +39,8 @@ class BackwardDriver:
         self._model = model
         self._accumulation = accumulation
         self._within_window = Sync.SHARDS if config.zero_optimization.stage >= 2 else Sync.NONE
-        self._running = False
-        self._bare_gradient_seen = False
+        self._uninvited: _Scaling | None = None
+        self.backward_count = 0
 
     @property
     def at_boundary(self) -> bool:
@@ -43,16 +55,13 @@ class BackwardDriver:
         share = 1 / self._accumulation if scale_wrt_gas else 1.0
         if weight is not None:
             share = self._relative(weight) / self._accumulation
-        self._running = True
-        try:
-            with self._model.platform.backward():
-                if share:  # a mean over no tokens is NaN, and must count for nothing
-                    wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-                    (wide * (share * self.optimizer.cur_scale)).backward(retain_graph=retain_graph)
-                    self.optimizer.window.add_loss(loss, share)
-        finally:
-            self._running = False
-        self._count(share, weighted=weight is not None)
+        scaling = _Scaling(self, share, self.optimizer.cur_scale, weighted=weight is not None)
+        with self._model.platform.backward(), graph.announcing(scaling):
+            if share:  # a mean over no tokens is NaN, and must count for nothing
+                wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+                (wide * (share * scaling.loss_scale)).backward(retain_graph=retain_graph)
+                self.optimizer.window.add_loss(loss, share)
+        self._count(scaling)
 
     def agree_on_usual_weight(self, weight: float | None) -> None:
         weights = self._model.agreement.share(torch.tensor([weight or 0.0], dtype=torch.float64, device="cpu"))
@@ -65,28 +74,35 @@ class BackwardDriver:
     def backward_started(self) -> None:
         reach = Sync.REPLICAS if self.at_boundary and not self.in_no_sync else self._within_window
         self._model.executor.sync = [reach] * len(self._model.units)
-        self._bare_gradient_seen = False
+        self._uninvited = None
 
     def gradient_factor(self) -> float:
-        if self._running:
+        """Gradients also arrive from a bare `loss.backward()`, and from another engine's backward."""
+        scaling: _Scaling | None = graph.announcement()
+        if scaling and scaling.driver is self:
             return 1.0
-        self._bare_gradient_seen = True
-        return 1 / self._accumulation
+        self._uninvited = scaling or _Scaling(None, 1 / self._accumulation)
+        return self.optimizer.cur_scale / scaling.loss_scale if scaling else self._uninvited.share
 
     def backward_ended(self, *, failed: bool) -> None:
+        window = self.optimizer.window
         if failed:
             logger.warning("backward raised, so all gradients since the last update are dropped")
             self.optimizer.discard_window()
-        elif self._bare_gradient_seen:
-            self._count(1 / self._accumulation, weighted=False)
-            # No error yet: they may be a by-product of another model's backward, which `zero_grad` will drop.
-            self.optimizer.window.unscaled |= self.optimizer.cur_scale != 1
+        elif self._uninvited:
+            self._count(self._uninvited)
+            # No errors yet: they may be a by-product, which `zero_grad` will drop.
+            window.unscaled |= self._uninvited.driver is None and self.optimizer.cur_scale != 1
+            window.from_other_engine |= self._uninvited.driver is not None
 
-    def _count(self, share: float, *, weighted: bool) -> None:
+    def _count(self, scaling: _Scaling) -> None:
         window = self.optimizer.window
-        window.share += share
-        window.weighted += weighted
-        window.unweighted += not weighted
+        self.backward_count += 1
+        # Where `step` follows each micro-batch, more backwards before it belong to the same one.
+        if scaling.weighted or not (window.awaiting_step and window.unweighted) or self.boundary_override is not None:
+            window.share += scaling.share
+            window.weighted += scaling.weighted
+            window.unweighted += not scaling.weighted
         window.awaiting_step = True
 
     def _relative(self, weight: float) -> float:

@@ -133,7 +133,9 @@ class Engine(nn.Module):
         """Around a loop that is longer on some ranks. Those that finish serve the rest, and share their updates."""
         if not self._settings.shardwise.rank_agreement:
             raise UsageError("join needs shardwise.rank_agreement")
+        backwards_before = self._driver.backward_count if self._driver else 0
         yield
+        trained = self._driver is not None and self._driver.backward_count > backwards_before
         if self._driver:
             self._sharded.send_gradients()
         while (call := self._sharded.executor.meet(Call(Level.JOINED, "the end of join"))).level != Level.JOINED:
@@ -141,7 +143,7 @@ class Engine(nn.Module):
                 self._training().agree_on_usual_weight(None)
             else:
                 self._finish_window(short=call.name == FLUSH, joined=True)
-        if self._driver:
+        if any(self._sharded.agreement.share_json(trained)):  # an evaluation leaves a half-full window as it is
             self._finish_window(short=True, joined=True)
 
     def is_gradient_accumulation_boundary(self) -> bool:

@@ -74,7 +74,7 @@ def initialize(
     raw_config, settings = settle_config(raw_config, model, optimizer, lr_scheduler, auto or {})
     batch = solve_batch_sizes(settings, dist.get_world_size())
     placement = placement_for(settings.zero_optimization, dist.get_world_size())
-    device = compute_device(any(tensor.is_cuda for tensor in model.parameters()))
+    device = compute_device(model.parameters())
     precision = Precision.from_config(settings, device)
     compute = Compute(model, settings, precision, device, inputs_to_half or settings.shardwise.inputs_to_half)
     recomputation = Recomputation(model, settings)

@@ -79,6 +79,12 @@ class ShardedOptimizer(OptimizerWrapper):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the window if a backward awaits its `engine.step`. What that call has accepted is the engine's."""
+        self._model.platform.recover()
+        if self.window.awaiting_step and self.window.from_other_engine and self.window.position:
+            raise UsageError(
+                "another engine's backward has added to this one's accumulated gradients, and zero_grad cannot take "
+                "that out again; call requires_grad_(False) on this model while the other's loss is computed"
+            )
         if self.window.awaiting_step:
             self.discard_window()
 

@@ -23,6 +23,8 @@ class Window:
     """Holds gradients that came without the loss scale."""
     awaiting_step: bool = False
     """A backward has run since the last `engine.step`."""
+    from_other_engine: bool = False
+    """Holds gradients from another engine's backward."""
     discards: int = 0
 
     def add_loss(self, loss: torch.Tensor, share: float) -> None:

@@ -22,8 +22,11 @@ class Parameter(Protocol):
     def bind(self, view: torch.Tensor) -> None:
         """Make the model compute with this memory."""
 
-    def reclaim(self) -> bool:
-        """If the user has pointed the parameter at other memory, copy that into the bound view. Returns whether."""
+    def displaced(self) -> torch.Tensor | None:
+        """The memory that the user has pointed a bound parameter at instead, if any."""
+
+    def reclaim(self) -> None:
+        """Copy that into the bound view, and bind it again. The user's own views of the old values change too."""
 
     def rest(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Let go of the memory. Returns whether the model wrote to it."""

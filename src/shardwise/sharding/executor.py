@@ -48,6 +48,7 @@ class Executor:
         self._phase: Phase = "on_demand"
         # Reductions advance only while a round is served. Their later messages then start in one order on all ranks.
         self._reductions: dict[FlatGradients, Iterator[None]] = {}
+        agreement.served_by(self)
 
     def add(self, unit: Unit) -> None:
         self.sync.append(Sync.REPLICAS)
@@ -117,13 +118,13 @@ class Executor:
     def _request(self, requests: Sequence[Request]) -> None:
         if requests:
             with self._timeline.waiting():
-                self._agreement.request(requests, self._serve)
+                self._agreement.request(requests)
 
     def _wait(self, call: Call) -> Call:
         with self._timeline.waiting():
-            return self._agreement.wait(call, self._serve)
+            return self._agreement.wait(call)
 
-    def _serve(self, requests: list[Request]) -> None:
+    def serve(self, requests: list[Request]) -> None:
         for_others: list[Transfer] = []
         gathered = set()
         earlier = list(self._reductions)

@@ -95,7 +95,7 @@ class ShardedModel:
     def hand_over(self, parameter: Parameter) -> torch.Tensor:
         """Give up a parameter to its next owner, and return its full masters. All ranks call it."""
         slot = self.slots.pop(parameter)
-        value = self.assemble(slot, slot.master())
+        value = self.full_master(slot)
         if self.slots.keys().isdisjoint(slot.buffer.parameters):
             slot.buffer.weights.free()
         if not self.slots:
@@ -137,16 +137,28 @@ class ShardedModel:
             for transfer in transfers:
                 finish(transfer)
 
-    def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None) -> None:
+    def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None, *, allow_displaced: bool = False) -> None:
         """Bring masters up to date with whatever the user has written to the weights."""
         self.scheduler.release_idle()
         for unit in self.units if self.scheduler.has_pins else ():
             unit.finish_gather()
         for buffer in self.buffers if buffers is None else buffers:
             if buffer.full is not None:
-                for parameter in buffer.parameters:
-                    parameter.reclaim()
                 buffer.weights.adopt_edits(buffer.full)
+            for parameter in () if allow_displaced else buffer.parameters:
+                if parameter.displaced() is not None:  # it may be a moving average that is about to be swapped out
+                    raise UsageError(
+                        f"{parameter.name}.data has been assigned another tensor since the last update; "
+                        "assign the old one back first, or write with copy_"
+                    )
+
+    def full_master(self, slot: Slot) -> torch.Tensor:
+        """A copy. All ranks must have met, and adopted edits."""
+        whole, displaced = self.assemble(slot, slot.master()), slot.parameter.displaced()
+        return whole if displaced is None else whole.copy_(displaced)
+
+    def parameter_was_copied(self, name: str, copy: Any) -> None:
+        """The copy is a plain parameter, and stays one."""
 
     def write(self, slot: Slot, value: torch.Tensor) -> None:
         """Set a parameter and its masters. Every rank passes the same value."""
@@ -178,7 +190,7 @@ class ShardedModel:
     def close(self) -> None:
         self._closed = True
         self.platform.unhook()
-        self.groups.close()
+        self.groups.pool.clear()
 
     def _take_gradient(self, slot: Slot, gradient: torch.Tensor) -> None:
         if not slot.parameter.trainable:

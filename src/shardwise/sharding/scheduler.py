@@ -115,7 +115,10 @@ class Scheduler:
         self._forwards.pop()
         if visit.unit is not None:
             outermost = all(other.unit is None for other in self._forwards)
-            if visit.recomputed or (backward_follows and self._worth_keeping(visit.unit, outermost)):
+            if visit.recomputed:
+                if all(other.unit != visit.unit for other in self._backwards):  # its own backward is still to come
+                    self._keep(visit.unit)
+            elif backward_follows and self._worth_keeping(visit.unit, outermost):
                 self._keep(visit.unit)
             self._release([visit.unit])
             if not visit.recomputed:

@@ -121,9 +121,13 @@ class Unit:
         for buffer in self.buffers:
             if buffer.full is None:
                 continue
+            assigned = [parameter.displaced() for parameter in buffer.parameters] if self.bound else []
             written = [p.rest(buffer.storage.compute, self._device) for p in buffer.parameters] if self.bound else []
             if self._lent_for_writing or any(written):
                 buffer.weights.adopt_edits(buffer.full)
+            for index, value in enumerate(assigned):
+                if value is not None:
+                    buffer.weights.write(index, value)
             full, buffer.full = buffer.full, None
             pool.give_back(full)
         self.bound = self._lent_for_writing = False

@@ -12,8 +12,8 @@ from shardwise.sharding.model import ShardedModel, Slot
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
     """A copy of the master weights."""
     model, slot = _meet(param, "safe_get_full_fp32_param")
-    model.adopt_edits([slot.buffer])
-    return _widened(model.assemble(slot, slot.master()))
+    model.adopt_edits([slot.buffer], allow_displaced=True)
+    return _widened(model.full_master(slot))
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:

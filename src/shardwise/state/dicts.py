@@ -24,7 +24,7 @@ def full_state_dict(
     for owner in dict.fromkeys(link.owner for link in links.values()):
         if masters or any(unit.transient for unit in owner.units):
             owner.meet("full_state_dict")
-            owner.adopt_edits()
+            owner.adopt_edits(allow_displaced=True)
     keep = not rank0_only or dist.get_rank() == 0
     copies: dict[int, torch.Tensor | None] = {}
     whole = {}
@@ -60,6 +60,5 @@ def _whole(link: Any, masters: bool) -> torch.Tensor:
     slot = link.owner.slots[link]
     if not masters and not slot.buffer.placement.transient:
         return torch.clone(link.tensor.detach())
-    part = slot.master() if masters else slot.master().to(slot.buffer.storage.compute)
-    whole: torch.Tensor = link.owner.assemble(slot, part)
-    return whole
+    whole: torch.Tensor = link.owner.full_master(slot)
+    return whole if masters else whole.to(slot.buffer.storage.compute)

@@ -51,7 +51,9 @@ class GatheredParameters:
                 if self._modifier_rank is not None and error_type is None:
                     owner.meet(f"the end of GatheredParameters({len(links)} from {links[0].name})")
                     for link in links:
-                        link.reclaim()
+                        if not owner.slots[link].buffer.placement.transient:
+                            link.reclaim()
+                        link.tensor.data = link.tensor.data.contiguous()
                         dist.broadcast(link.tensor.data.view(-1).view(torch.uint8), self._modifier_rank)
             finally:
                 for unit in units:

@@ -1,12 +1,19 @@
 """What we read from autograd. Most of torch's private names are used only here."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd.graph import Node
+
+_ANNOUNCEMENT = "shardwise"
+
+never_compiled = _disable_dynamo
+"""For what leads to the scheduler, which cannot be traced. The public decorator would import the compiler at once."""
 
 
 def in_backward() -> bool:
@@ -16,6 +23,21 @@ def in_backward() -> bool:
 def call_when_backward_ends(callback: Callable[[], None]) -> None:
     """Not called if backward raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextlib.contextmanager
+def announcing(value: object) -> Iterator[None]:
+    """Make `value` known to the hooks of a backward that starts inside, on whichever thread autograd runs them."""
+    before = announcement()
+    torch._C._stash_obj_in_tls(_ANNOUNCEMENT, value)
+    try:
+        yield
+    finally:
+        torch._C._stash_obj_in_tls(_ANNOUNCEMENT, before)
+
+
+def announcement() -> Any:
+    return torch._C._get_obj_in_tls(_ANNOUNCEMENT) if torch._C._is_key_in_tls(_ANNOUNCEMENT) else None
 
 
 def saved_tensor_hooks_allowed() -> bool:

@@ -1,5 +1,6 @@
 """A torch parameter behind the seam."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,13 +30,9 @@ class TorchParameter:
         return type(None), ()  # a pickled parameter must not drag the engine along
 
     def attach(self, owner: Any, on_gradient: Callable[[torch.Tensor], None]) -> None:
-        def take_gradient(tensor: torch.Tensor) -> None:
-            gradient, tensor.grad = tensor.grad, None
-            if gradient is not None:
-                with graph.unobserved():
-                    owner.platform.backward_is_running()
-                    on_gradient(gradient.detach().to_dense())
-
+        self._on_gradient = on_gradient
+        # Weak, because the garbage collector cannot see a cycle that passes through autograd's hooks.
+        take = weakref.WeakMethod(self._take_gradient)
         if previous := link_of(self.tensor):
             previous.detach()
         self.owner = owner
@@ -43,7 +40,9 @@ class TorchParameter:
         if self.tensor.is_floating_point() or self.tensor.is_complex():
             # Frozen ones too, so that unfreezing one later does not go unnoticed.
             required, self.tensor.requires_grad = self.tensor.requires_grad, True
-            self._gradient_hook = self.tensor.register_post_accumulate_grad_hook(take_gradient)
+            self._gradient_hook = self.tensor.register_post_accumulate_grad_hook(
+                lambda _: (method := take()) and method()
+            )
             self.tensor.requires_grad = required
 
     def detach(self) -> None:
@@ -54,20 +53,22 @@ class TorchParameter:
         self._view(view)
         self._bound_to, self._bound_at_version = view, self.tensor._version
 
-    def reclaim(self) -> bool:
-        view, tensor = self._bound_to, self.tensor
-        if view is None or tensor.data_ptr() == view.data_ptr():
-            return False
-        require_same_kind(self.name, view, tensor)
-        tensor.data = view.copy_(tensor.data)
-        return True
+    def displaced(self) -> torch.Tensor | None:
+        if self._bound_to is None or self.tensor.data_ptr() == self._bound_to.data_ptr():
+            return None
+        require_same_kind(self.name, self._bound_to, self.tensor)
+        return self.tensor.data
+
+    def reclaim(self) -> None:
+        if (value := self.displaced()) is not None and self._bound_to is not None:
+            self.tensor.data = self._bound_to.copy_(value)
 
     def rest(self, dtype: torch.dtype, device: torch.device) -> bool:
         if self._placeholder is None:
             # NaN, so that code which slips past the guard fails aloud.
             fill = float("nan") if dtype.is_floating_point else 0
             self._placeholder = torch.full((), fill, dtype=dtype, device=device).expand(self.shape)
-        written = self._bound_to is not None and (self.reclaim() or self._bound_at_version != self.tensor._version)
+        written = self._bound_to is not None and self._bound_at_version != self.tensor._version
         self._bound_to = None
         self._view(self._placeholder)
         self.tensor.__class__ = resting_class(self._awake_class)
@@ -81,6 +82,13 @@ class TorchParameter:
             slots = [self.owner.slots[link] for link in links]
             views: list[torch.Tensor] = self.owner.borrow(slots, in_backward=graph.in_backward(), writable=writable)
         return views
+
+    def _take_gradient(self) -> None:
+        gradient, self.tensor.grad = self.tensor.grad, None
+        if gradient is not None:
+            with graph.unobserved():
+                self.owner.platform.backward_is_running()
+                self._on_gradient(gradient.detach().to_dense())
 
     def _view(self, memory: torch.Tensor) -> None:
         self.tensor.__class__ = self._awake_class

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -53,6 +54,7 @@ class TorchPlatform:
         self._owner: Any = None
         self._wrapped: list[WrappedMethod] = []
         self._backward_open = False
+        self._ending: weakref.ref[Any] | None = None
 
     def profiler_range(self, label: str) -> AbstractContextManager[object]:
         return torch.profiler.record_function(label) if graph.is_profiled() else contextlib.nullcontext()
@@ -87,6 +89,7 @@ class TorchPlatform:
         while self._wrapped:
             self._wrapped.pop().remove()
 
+    @graph.never_compiled
     def visit(self, unit: int | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scheduler = self._owner.scheduler
         recomputing = graph.in_backward()
@@ -129,16 +132,20 @@ class TorchPlatform:
 
     def backward_is_running(self) -> None:
         """Called from inside autograd, which is how we learn of a bare `loss.backward()`."""
+        if self._backward_open and self._ending is not None and self._ending() is None:
+            self.recover()  # autograd has dropped the callback of an earlier backward without calling it
         if not self._backward_open:
             self._begin_backward()
-            graph.call_when_backward_ends(self._end_backward)
+            callback = functools.partial(self._end_backward)
+            self._ending = weakref.ref(callback)
+            graph.call_when_backward_ends(callback)
 
     def recover(self) -> None:
         if self._backward_open:
             self._end_backward(failed=True)
 
     def _begin_backward(self) -> None:
-        self._backward_open = True
+        self._backward_open, self._ending = True, None
         if self._owner.driver:
             self._owner.driver.backward_started()
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.errors import UsageError
+from shardwise.platforms.pytorch import graph
 
 LINK = "_shardwise"
 """The attribute that leads from a parameter to its `TorchParameter`."""
@@ -31,6 +32,7 @@ class Resting(nn.Parameter):
     awake_class: type[nn.Parameter]
 
     @classmethod
+    @graph.never_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -52,10 +54,15 @@ class Resting(nn.Parameter):
         return f"Parameter of shape {tuple(self.shape)} and {self.dtype}, sharded across ranks"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(self.detach().clone(), self.requires_grad)
+        copy, link = self._plain_copy(), getattr(self, LINK)
+        link.owner.parameter_was_copied(link.name, copy)
+        return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__deepcopy__({}).__reduce_ex__(protocol)
+        return self._plain_copy().__reduce_ex__(protocol)
+
+    def _plain_copy(self) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
 
 
 @functools.cache
@@ -73,6 +80,7 @@ def require_same_kind(name: str, kept: torch.Tensor, new: torch.Tensor) -> None:
 
 def _assign(parameter: Resting, value: torch.Tensor) -> None:
     require_same_kind(getattr(parameter, LINK).name, parameter, value)
+    getattr(parameter, LINK).owner.scheduler.release_idle()  # so that an earlier `data` keeps the old values
     with torch.no_grad():
         parameter.copy_(value)
 
