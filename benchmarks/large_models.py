@@ -43,14 +43,14 @@ def rank_main(way: str, depth: str, folder: str) -> None:
 def main() -> None:
     Path("build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir="build") as folder:  # /tmp may be memory
-        save_file(build(64).state_dict(), f"{folder}/model.safetensors")
+        save_file(build(96).state_dict(), f"{folder}/model.safetensors")
         print(f"Building {64 * LAYER_BYTES / 2**20:.0f} MiB at stage 3 on 4 ranks")
         for way in ("plain", "zero.Init", "meta", "safetensors"):
             print(
                 f"{way:14}{max(on_ranks(__file__, way, '64', folder, ranks=4)) / (64 * LAYER_BYTES):6.2f} of the model"
             )
         print("Training with AdamW at stage 3 on 2 ranks")
-        for depth in (16, 64):
+        for depth in (24, 96):
             for way in ("memory", "disk"):
                 peak = max(on_ranks(__file__, way, str(depth), folder))
                 print(f"{depth * LAYER_BYTES / 2**20:5.0f} MiB of weights, state in {way:7}{peak / 2**20:6.0f} MiB")

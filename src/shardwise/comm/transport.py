@@ -96,6 +96,9 @@ class PeerTransport:
 
 def _write_mean(terms: Sequence[torch.Tensor], mean: torch.Tensor) -> None:
     """`mean` may be the first term."""
+    if len(terms) == 2 and terms[0].dtype == mean.dtype:
+        torch.lerp(terms[0], terms[1], 0.5, out=mean)  # one pass, which computes half values in fp32
+        return
     columns: Iterable[tuple[torch.Tensor, ...]] = zip(*(t.split(_SUM_PIECE) for t in [mean, *terms]), strict=True)
     for target, first, *others in columns:
         total = first.to(torch.promote_types(first.dtype, torch.float32))

@@ -52,6 +52,8 @@ class Conveyor:
             for departure in leaving:
                 self.failures.extend(departure.result())
         link.finish()
+        # Reading a page also maps its neighbours, some of which had already left.
+        disk.put_away(*(operand for _, operands in jobs for operand in operands if operand is not None))
 
 
 def _chunks(jobs: Sequence[tuple[Key, Operands]], size: int) -> Iterator[list[tuple[Key, Operands]]]:
