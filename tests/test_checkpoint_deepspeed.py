@@ -107,7 +107,15 @@ def _refused(root):
     (copy("stage1", "parallel") / "mp_rank_01_model_states.pt").touch()
     model_file = copy("stage0", "code") / "mp_rank_00_model_states.pt"
     torch.save({**torch.load(model_file), "marker": Marker(str(root / "ran"))}, model_file)
+    mixed = copy("stage2", "mixed") / model_file.name
+    content = torch.load(mixed)
+    content["module"].update(_expected("stage2", "continued"))
+    torch.save(content, mixed)
+    for path in copy("stage2", "bare").glob("*optim_states.pt"):
+        path.unlink()
     for name, message in {
+        "mixed": "the files are of different saves",
+        "bare": "optim_states.pt is missing.*load_module_only=True",
         "flipped": f"{file.name} is damaged",
         "missing": f"{file.name} is missing",
         "cut": f"{file.name} is damaged",
@@ -123,6 +131,9 @@ def _refused(root):
     assert_same(everything(engine), before)
     engine.load_checkpoint(root / "code", allow_pickle=True)
     assert (root / "ran").exists()
+    bare = engine_of(settings(3), seed=1)
+    bare.load_checkpoint(root / "bare", load_module_only=True)
+    assert _distance(shardwise.full_state_dict(bare.module), _expected("stage2", "saved")) == 0
     regrouped = shardwise.initialize(model=tied(seed=1), config=settings(1))[0]
     with pytest.raises(CheckpointError, match="stage 0 does not name its optimizer state"):
         regrouped.load_checkpoint(DATA / "stage0")

@@ -291,12 +291,68 @@ def test_the_data_goes_on_at_another_rank_count(tmp_path):
     assert set(itertools.chain(*expected[:4])) == set(range(23)) and expected[:4] != expected[4:8]
 
 
+def _counted_passes(folder, drop_last):
+    def build():
+        config = settings(0, dataloader_drop_last=drop_last)
+        engine, _, loader, _ = shardwise.initialize(model=tied(), training_data=torch.arange(23), config=config)
+        return engine, lambda: [batch.tolist() for batch in itertools.islice(loader, len(loader))]
+
+    engine, one_pass = build()
+    first = one_pass()
+    engine.save_checkpoint(folder)
+    second = one_pass()
+    engine, one_pass = build()
+    engine.load_checkpoint(folder)
+    assert one_pass() == second != first and len(second) == 4 - drop_last
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_pass_that_stops_at_its_last_batch_ends_the_epoch(tmp_path, drop_last):
+    run_ranks(1, _counted_passes, tmp_path, drop_last)
+
+
+def _draws(folder, seeds, save):
+    engine, draws = engine_of(settings(0)), []
+    for seed in seeds:
+        torch.manual_seed(seed * (1 + dist.get_rank()))
+        engine.save_checkpoint(folder) if save else engine.load_checkpoint(folder)
+        draws.append(torch.rand(1).item())
+    return draws
+
+
+def test_new_ranks_share_a_random_stream_only_if_the_script_makes_them(tmp_path):
+    ((saved,),) = run_ranks(1, _draws, tmp_path, [7], True)
+    first, second = run_ranks(2, _draws, tmp_path, [0, 1], False)
+    assert first == [saved, saved] and second[0] == saved != second[1]
+
+
+class Counting(torch.optim.SGD):
+    """Counts its steps in both of the places outside a parameter's state that optimizers use."""
+
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        self.state["k"] = self.state.get("k", 0) + 1
+        for group in self.param_groups:
+            group["lr"] = 0.1 / (self.steps + self.state["k"])
+        super().step()
+
+    def state_dict(self):
+        return {**super().state_dict(), "steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+        super().load_state_dict(state)
+
+
 def _optimizers(root):
     makers = [
         lambda ps: torch.optim.SGD(ps, lr=0.1, momentum=0.9),
         lambda ps: torch.optim.Adagrad(ps, lr=0.1, eps=1e-4),
         lambda ps: torch.optim.NAdam(ps, eps=1e-4),
         lambda ps: torch.optim.ASGD(ps),
+        lambda ps: Counting(ps, momentum=0.9),
         lambda ps: torch.optim.Adafactor(ps),
     ]
     for number, make in enumerate(makers):
@@ -362,6 +418,9 @@ def _fully_shard(source, root):
         engine.load_checkpoint(folder)
         engine.lr_scheduler.step(3)
         torch.testing.assert_close(shardwise.full_state_dict(train(engine, [4, 5]).module), expected, rtol=0, atol=1e-5)
+    optimizer.inner = torch.optim.SGD(model.parameters())
+    with pytest.raises(shardwise.CheckpointError, match="holds another optimizer"):
+        shardwise.save_checkpoint(root, model, optimizer, tag=1)
     blocks_only = tied()
     for block in (blocks_only.frozen, blocks_only.hidden):
         shardwise.fully_shard(block)

@@ -304,12 +304,14 @@ def _wrong_model(root):
     train(engine_of(settings(1)), [0]).save_checkpoint(root)
     renamed, sgd = tied(), settings(1, optimizer={"type": "SGD", "params": {"lr": 0.1}})
     renamed.extra = renamed._modules.pop("frozen")
+    coupled = settings(1, optimizer={"type": "Adam", "params": {"adam_w_mode": False}})
     retied = tied()
     retied.hidden.weight = retied.frozen.weight
     cases = [
         (engine_of(settings(1), tied(width=5)), r"embed.weight is \[11, 7\], torch.float32 there and \[11, 5\]"),
         (engine_of(settings(1), renamed), "it lacks extra.weight, extra.bias; the model lacks frozen.weight"),
         (engine_of(settings(1), retied), "the model ties, and it does not, hidden.weight"),
+        (engine_of(coupled), "had decoupled_weight_decay=True, and this one has False"),
         (engine_of(sgd), "state of AdamW, not of SGD.*load_optimizer_states=False"),
         (engine_of(settings(1, scheduler={"type": "WarmupLR"})), "WarmupDecayLR, not of WarmupLR"),
     ]

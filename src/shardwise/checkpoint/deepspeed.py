@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.deepspeed_layouts import Place, each_cut, end_to_end, joined, recognised
+from shardwise.checkpoint.deepspeed_layouts import Place, each_cut, end_to_end, joined, recognised, stale_ranks
 from shardwise.checkpoint.live import plain_name
-from shardwise.checkpoint.stored import Member, StoredOptimizer, StoredTensor, inside
+from shardwise.checkpoint.load_model import warn_once
+from shardwise.checkpoint.stored import Member, StoredOptimizer, StoredTensor, inside, some_of
 from shardwise.checkpoint.torch_pickles import Inert, check_archive, first_inert, read_pickle
 from shardwise.checkpoint.values import needs_opt_in
 from shardwise.errors import CheckpointError
@@ -56,6 +57,10 @@ class DeepSpeedCheckpoint:
             raise CheckpointError(f"{folder} is not laid out as DeepSpeed's checkpoints are: {error!r}") from error
 
     def optimizer(self, live: Sequence[Sequence[Member]], rank: int) -> StoredOptimizer | None:
+        if self._lacks_optimizer_files:
+            raise CheckpointError(
+                f"{self._folder / _OPTIMIZER_PART.format(0)} is missing; for weights alone, pass load_module_only=True"
+            )
         if not self._wrappers:
             return None
         states = [_inner_state(wrapper) for wrapper in self._wrappers]
@@ -77,6 +82,11 @@ class DeepSpeedCheckpoint:
             value = {"class": None, "state": model["lr_scheduler"]}
         elif name == "loss_scale" and self._wrappers:
             value = _loss_scale(self._wrappers[0])
+        elif name == "optimizer_extras" and self._wrappers:
+            inner = _inner_state(self._wrappers[0])
+            state = {key: value for key, value in inner["state"].items() if not isinstance(key, int)}
+            entries = {key: value for key, value in inner.items() if key not in ("state", "param_groups")}
+            value = {"state": state, "entries": entries} if state or entries else None
         elif name == "extra_state":
             value = dict(self._extras)
         elif name == "buffers":
@@ -86,7 +96,7 @@ class DeepSpeedCheckpoint:
         return value
 
     def is_uniform(self, name: str) -> bool:
-        return False
+        return name == "optimizer_extras"
 
     def contents(self) -> list[str]:
         model = self._models[0]
@@ -120,7 +130,12 @@ class DeepSpeedCheckpoint:
         if len({model["global_steps"] for model in self._models}) > 1:
             raise CheckpointError(f"the model states in {self._folder} are of different saves")
         self._wrappers = [first["optimizer"]] if first.get("optimizer") else []
-        if first.get("param_shapes") is not None:
+        self._lacks_optimizer_files = first.get("param_shapes") is not None and not any(
+            self._folder.glob("*optim_states.pt")
+        )
+        if self._lacks_optimizer_files and not is_cut:
+            warn_once(f"{self._folder} has no optim_states files, so its weights are the model's and not the masters")
+        elif first.get("param_shapes") is not None:
             name = "bf16_" * any(self._folder.glob(f"bf16_{_OPTIMIZER_PART.format('*')}")) + _OPTIMIZER_PART
             self._wrappers = [self._read(name.format(rank))["optimizer_state_dict"] for rank in range(self.ranks)]
         for count in (wrapper.get("partition_count", self.ranks) for wrapper in self._wrappers):
@@ -160,6 +175,10 @@ class DeepSpeedCheckpoint:
                     name: place.within(name, [theirs[flat] for theirs in masters]) for name, place in places.items()
                 }
                 self._places |= {plain_name(name): place for name, place in places.items()}
+            if not is_cut:
+                self._require_one_save(
+                    {name: (found[name], whole[name]) for name in whole if plain_name(name) in self._places}
+                )
         self.weights = {plain_name(name): found[name] for name in {**module, **found} if name in found}
         self.ties = {plain_name(name): plain_name(to) for name, to in ties.items() if to in found and name not in found}
         # Without masters, nothing says which parameters were frozen.
@@ -168,6 +187,18 @@ class DeepSpeedCheckpoint:
         self.kinds: Mapping[str, str] = {
             name: "buffer" if name in buffers else "trained" if name in trained else "frozen" for name in self.weights
         }
+
+    def _require_one_save(self, pairs: Mapping[str, tuple[StoredTensor, torch.Tensor]]) -> None:
+        """DeepSpeed overwrites a tag file by file. A few weights that differ are more likely a script's own edits."""
+        verdicts = {name: stale_ranks(masters, weight) for name, (masters, weight) in pairs.items()}
+        for rank in range(len(self._wrappers)):
+            theirs = [verdict[rank] for verdict in verdicts.values() if rank in verdict]
+            if 2 * sum(theirs) > len(theirs):
+                raise CheckpointError(
+                    f"rank {rank}'s masters do not match the weights in {self.path}: the files are of different saves"
+                )
+        if names := [name for name, verdict in verdicts.items() if any(verdict.values())]:
+            warn_once(f"in {self._folder}, these weights differ from their masters, which are used: {some_of(names)}")
 
 
 def _flat_masters(wrapper: Mapping[str, Any]) -> list[torch.Tensor]:

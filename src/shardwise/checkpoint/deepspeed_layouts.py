@@ -94,6 +94,18 @@ def recognised(masters: Sequence[torch.Tensor], weights: Mapping[str, torch.Tens
     return found
 
 
+def stale_ranks(masters: StoredTensor, weight: torch.Tensor) -> dict[int, bool]:
+    """For each rank that has masters of this weight, whether a sample of them fails to round to it."""
+    verdicts, limits = {}, torch.finfo(weight.dtype)
+    for rank, piece in enumerate(masters.pieces):
+        if count := min(piece.stop - piece.start, 1024):
+            sample = torch.empty(count, dtype=masters.dtype, device="cpu")
+            piece.read_into(sample, 0)
+            rounded = weight.detach().reshape(-1)[piece.start : piece.start + count].to(sample.dtype)
+            verdicts[rank] = not torch.allclose(rounded, sample, limits.eps, limits.smallest_normal, equal_nan=True)
+    return verdicts
+
+
 def _begins_with(masters: torch.Tensor, weight: torch.Tensor) -> bool:
     flat = weight.reshape(-1)
     counts = (min(16, len(flat)), len(flat))

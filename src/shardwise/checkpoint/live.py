@@ -100,6 +100,30 @@ class Live:
         if state:
             self.optimizer.state[held.master] = dict(state)
 
+    def read_extras(self) -> dict[str, Any] | None:
+        """What the optimizer keeps for itself as a whole, such as MADGRAD's count of steps."""
+        optimizer = self.optimizer
+        if optimizer is None:
+            return None
+        for value in vars(optimizer).values():
+            held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            if any(isinstance(inner, Optimizer) and inner.state is not optimizer.state for inner in held):
+                raise CheckpointError(f"{type(optimizer).__name__} holds another optimizer, whose state would be lost")
+        state = {key: value for key, value in optimizer.state.items() if not isinstance(key, torch.Tensor)}
+        entries = {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+        return {"state": state, "entries": entries} if state or entries else None
+
+    def write_extras(self, extras: Mapping[str, Any]) -> None:
+        """This may replace the optimizer's group dicts."""
+        assert self.optimizer
+        kept = dict(self.optimizer.state)
+        if extras["entries"]:  # with no state, which torch would copy
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": {}, **extras["entries"]})
+        for key, value in extras["state"].items():
+            both_tensors = isinstance(value, torch.Tensor) and isinstance(kept.get(key), torch.Tensor)
+            kept[key] = value.to(kept[key].device) if both_tensors else value
+        self.optimizer.state.update(kept)
+
     def _slot(self, value: Any) -> Slot | None:
         link = link_of(value) if isinstance(value, torch.Tensor) else None
         if link and link.owner is not self.sharded:

@@ -15,7 +15,7 @@ from shardwise.checkpoint.live import Live
 from shardwise.checkpoint.load_model import Change, call_custom_loader, plan_model
 from shardwise.checkpoint.load_optimizer import plan_optimizer
 from shardwise.checkpoint.native import NativeCheckpoint
-from shardwise.checkpoint.random_state import generators
+from shardwise.checkpoint.random_state import fingerprints, generators
 from shardwise.checkpoint.stored import Checkpoint, some_of
 from shardwise.checkpoint.together import together
 from shardwise.comm.agreement import describe_by_rank
@@ -66,6 +66,7 @@ def load(
             logger.warning("%s has no `latest` file, so nothing was loaded%s", root, others)
         return None, None
 
+    streams = agreement.share_json(fingerprints(sharded.groups.device))
     changes: list[Change] = []
     client_state: dict[str, Any] = {}
 
@@ -80,7 +81,7 @@ def load(
         changes.extend(plan_model(live, checkpoint, rank, strict=options.strict, custom=bool(custom_load_fn)))
         changes.extend(plan_optimizer(live, checkpoint, rank, state=options.optimizer, scheduler=options.scheduler))
         changes.extend(plan_more(checkpoint, rank) if plan_more else ())
-        changes.extend(_plan_random_state(checkpoint, live) if options.progress else ())
+        changes.extend(_plan_random_state(checkpoint, live, streams) if options.progress else ())
         client_state.update(checkpoint.record("client_state", rank) or {})
 
     @torch.no_grad()
@@ -98,13 +99,19 @@ def load(
     return str(opened[0].path), client_state
 
 
-def _plan_random_state(checkpoint: Checkpoint, live: Live) -> Iterator[Change]:
+def _plan_random_state(checkpoint: Checkpoint, live: Live, streams: list[dict[str, str]]) -> Iterator[Change]:
     """A new rank joins a stream that all ranks shared. Otherwise it keeps its own, and repeats no other's dropout."""
     rank = live.sharded.agreement.rank
     for name, (_, set_state) in generators(live.sharded.groups.device).items():
         if rank < checkpoint.ranks:
             state = checkpoint.record(name, rank)
         else:
-            state = checkpoint.record(name, 0) if checkpoint.ranks > 1 and checkpoint.is_uniform(name) else None
+            # One rank alone does not show how the script seeds several.
+            shared = (
+                checkpoint.is_uniform(name)
+                if checkpoint.ranks > 1
+                else all(s[name] == streams[0][name] for s in streams)
+            )
+            state = checkpoint.record(name, 0) if shared else None
         if state is not None:
             yield functools.partial(set_state, state)

@@ -24,7 +24,7 @@ Change = Callable[[], object]
 
 
 def warn_once(message: str) -> None:
-    if dist.get_rank() == 0:
+    if not dist.is_initialized() or dist.get_rank() == 0:
         logger.warning(message)
 
 

@@ -15,11 +15,9 @@ from shardwise.offload.disk import put_away
 from shardwise.optim.algorithms import Algorithm
 from shardwise.optim.mapping import algorithm_of
 
-# These choose the code that runs, and stay as the script has set them.
-_SWITCHES = frozenset(
-    {"amsgrad", "bias_correction", "capturable", "centered", "decoupled_weight_decay", "differentiable"}
-    | {"foreach", "fused", "maximize", "nesterov"}
-)
+# These stay as the script has set them. The first choose only the code that runs, and the others the algorithm.
+_HINTS = frozenset({"capturable", "differentiable", "foreach", "fused"})
+_VARIANTS = ("amsgrad", "bias_correction", "centered", "decoupled_weight_decay", "maximize", "nesterov")
 _RATES = frozenset({"lr", "initial_lr", "max_lr", "min_lr"})
 _FRESH = "to start with fresh state, pass load_optimizer_states=False"
 _TELLING_OPTIONS = frozenset({"alpha", "betas", "eps", "momentum", "rho"})
@@ -36,13 +34,21 @@ def plan_optimizer(live: Live, checkpoint: Checkpoint, rank: int, *, state: bool
     sources = _match_groups(live, checkpoint, stored)
     if state:
         _require_same_optimizer(live, stored)
+        if extras := checkpoint.record("optimizer_extras", rank):
+            if checkpoint.ranks not in (1, live.sharded.agreement.size) and not checkpoint.is_uniform(
+                "optimizer_extras"
+            ):
+                raise CheckpointError(f"the optimizer keeps state of its own that differs by rank; {_FRESH}")
+            yield functools.partial(live.write_extras, extras)
         yield from _plan_state(live, checkpoint, stored, rank)
     # The current rate belongs to the schedule, if there is one.
     with_rates = state if live.scheduler is None else schedule is not None
-    for group, source in zip(live.optimizer.param_groups, sources, strict=True):
-        for key, value in stored.options[source].items() if source is not None else ():
-            if (with_rates if key in _RATES else state) and key not in _SWITCHES:
-                yield functools.partial(group.__setitem__, key, value)
+    for place, source in enumerate(sources):
+        saved = {} if source is None else stored.options[source]
+        if state:
+            _require_same_variant(live.optimizer.param_groups[place], saved)
+        wanted = [key for key in saved if (with_rates if key in _RATES else state) and key not in {*_HINTS, *_VARIANTS}]
+        yield functools.partial(_set_options, live.optimizer, place, {key: saved[key] for key in wanted})
     if schedule is not None:
         _require_same_schedule(live, schedule, sources)
         yield functools.partial(live.scheduler.load_state_dict, schedule["state"])
@@ -61,6 +67,18 @@ def _require_same_optimizer(live: Live, stored: StoredOptimizer) -> None:
         saved = f"an optimizer with the options {', '.join(sorted(options))}"
     if not same:
         raise CheckpointError(f"it holds the state of {saved}, not of {type(live.optimizer).__name__}; {_FRESH}")
+
+
+def _require_same_variant(group: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    here = {"bias_correction": True, **group}
+    there = {"bias_correction": True, **saved} if saved else {}
+    for key in (key for key in _VARIANTS if key in here and key in there and bool(here[key]) != bool(there[key])):
+        if key != "decoupled_weight_decay" or saved.get("weight_decay"):
+            raise CheckpointError(f"its optimizer had {key}={there[key]}, and this one has {here[key]}; {_FRESH}")
+
+
+def _set_options(optimizer: torch.optim.Optimizer, place: int, options: Mapping[str, Any]) -> None:
+    optimizer.param_groups[place].update(options)
 
 
 def _require_same_schedule(live: Live, schedule: Mapping[str, Any], sources: list[int | None]) -> None:

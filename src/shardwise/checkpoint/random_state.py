@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardwise.checkpoint.values import Encoder
+
 
 def generators(device: torch.device) -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
     """How to get and set each, by the name of its record."""
@@ -21,4 +23,13 @@ def generators(device: torch.device) -> dict[str, tuple[Callable[[], Any], Calla
             lambda: module.get_rng_state(device),
             lambda state: module.set_rng_state(state, device),
         )
+    return found
+
+
+def fingerprints(device: torch.device) -> dict[str, str]:
+    """From which ranks can tell whether they share a stream."""
+    found = {}
+    for name, (get_state, _) in generators(device).items():
+        encoder = Encoder()
+        found[name] = encoder.digest(repr(encoder.encode(get_state())).encode())
     return found

@@ -1,6 +1,5 @@
 """Decide what this rank writes."""
 
-import hashlib
 import json
 import logging
 import math
@@ -15,7 +14,7 @@ from shardwise.checkpoint.live import Held, Live, first_element
 from shardwise.checkpoint.manifest import gradient_key, record_key, state_key, weight_key
 from shardwise.checkpoint.native import PER_ELEMENT
 from shardwise.checkpoint.random_state import generators
-from shardwise.checkpoint.tensor_files import Pending, dense_on_cpu, memory_of
+from shardwise.checkpoint.tensor_files import Pending
 from shardwise.checkpoint.values import Encoder, bytes_as_tensor
 from shardwise.errors import CheckpointError
 from shardwise.offload.disk import put_away
@@ -87,6 +86,7 @@ class Snapshot:
             "buffers": live.buffers or None,
             "extra_state": live.extras or None,
             "optimizer_options": list(map(_options, live.optimizer.param_groups)) if live.optimizer else None,
+            "optimizer_extras": live.read_extras(),
             "unsharded_state": {name: dict(live.read_state(held)) for name, held in live.ignored.items()} or None,
             "scheduler": _scheduler_state(live.scheduler),
         }
@@ -96,12 +96,8 @@ class Snapshot:
             text = json.dumps(encoder.encode(value), separators=(",", ":")).encode()
             if encoder.pickled and self._rank == 0:
                 logger.warning("%s holds a %s, so loading it will need allow_pickle=True", name, encoder.pickled[0])
-            digest = hashlib.sha256(text)
-            for tensor in map(dense_on_cpu, encoder.tensors):
-                digest.update(f"{tensor.dtype}{tensor.shape}".encode())
-                digest.update(memory_of(tensor))
             self._records[name] = text, encoder.tensors
-            digests[name] = "" if value is None else digest.hexdigest()[:32]
+            digests[name] = "" if value is None else encoder.digest(text)
         return digests
 
     def add_records(self, digests: list[dict[str, str]]) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import hashlib
 import math
 import pickle
 from collections.abc import Callable
@@ -88,6 +89,14 @@ class Encoder:
             return {"pickle": [self.pickled[-1], self._set_aside(bytes_as_tensor(pickle.dumps(value)))]}
         except Exception as error:
             raise CheckpointError(f"a {self.pickled[-1]} cannot be saved: {error}") from None
+
+    def digest(self, text: bytes) -> str:
+        """Of the value that was encoded as this text. Equal values give the same."""
+        digest = hashlib.sha256(text)
+        for tensor in map(dense_on_cpu, self.tensors):
+            digest.update(f"{tensor.dtype}{tensor.shape}".encode())
+            digest.update(memory_of(tensor))
+        return digest.hexdigest()[:32]
 
     def _set_aside(self, tensor: torch.Tensor) -> int:
         self.tensors.append(tensor)

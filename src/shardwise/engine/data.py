@@ -16,12 +16,15 @@ class _ResumableSampler(DistributedSampler[int]):
 
     skipped = 0
 
+    def share(self) -> int:
+        """How many samples each rank gets in this pass."""
+        rest = max(len(self.dataset) - self.skipped, 0)  # type: ignore[arg-type]
+        return (math.floor if self.drop_last else math.ceil)(rest / self.num_replicas)
+
     def __iter__(self) -> Iterator[int]:
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
         order = torch.randperm(len(self.dataset), generator=generator).tolist()  # type: ignore[arg-type]
-        rounded = math.floor if self.drop_last else math.ceil
-        each = rounded(max(len(order) - self.skipped, 0) / self.num_replicas)
-        stop = self.skipped + each * self.num_replicas
+        stop = self.skipped + self.share() * self.num_replicas
         return itertools.islice(itertools.cycle(order), self.skipped + self.rank, stop, self.num_replicas)
 
 
@@ -54,16 +57,21 @@ class EpochLoader(DataLoader[Any]):
         while True:
             epoch, seen = self._resume_at or (self.sampler.epoch, 0)
             self._seen = self.sampler.skipped = seen if epoch == self.sampler.epoch else 0
-            self._resume_at = None
-            for batch in super().__iter__():
-                self._seen += self.batch_size * self.sampler.num_replicas
-                yield batch
-                if self._resume_at:  # a checkpoint was loaded inside the loop
-                    break
-            else:
-                self.sampler.set_epoch(self.sampler.epoch + 1)
-                self._seen = self.sampler.skipped = 0
-                return
+            self._resume_at, epoch = None, self.sampler.epoch
+            left = (math.floor if self.drop_last else math.ceil)(self.sampler.share() / self.batch_size)
+            try:
+                for batch in super().__iter__():
+                    self._seen += self.batch_size * self.sampler.num_replicas
+                    left -= 1
+                    yield batch
+                    if self._resume_at:  # a checkpoint was loaded inside the loop
+                        break
+                else:
+                    return
+            finally:  # also for a script that takes the last batch and asks for no more
+                if not left and not self._resume_at:
+                    self.sampler.set_epoch(epoch + 1 if self.sampler.epoch == epoch else self.sampler.epoch)
+                    self._seen = self.sampler.skipped = 0
 
     def position(self) -> dict[str, int]:
         """`seen` counts the samples of this epoch that all ranks together have been given."""
