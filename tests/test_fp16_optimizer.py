@@ -1,5 +1,6 @@
 """`FP16Optimizer` in plain and DDP loops."""
 
+import contextlib
 import copy
 
 import pytest
@@ -78,6 +79,46 @@ def test_overflow_skips_the_step_and_moves_the_scale_until_the_minimum():
         _play(*_dynamic(min_scale=8), "XX")
     with pytest.raises(shardwise.ConfigError, match="takes init_scale"):
         _dynamic(window=3)
+
+
+def _one_rank_overflows_early():
+    model, optimizer = _dynamic()
+    parallel = nn.parallel.DistributedDataParallel(model)
+    for batch in range(4):
+        with contextlib.nullcontext() if batch % 2 else parallel.no_sync():
+            loudness = float("inf") if batch == dist.get_rank() == 0 else 1
+            optimizer.backward(_loss(parallel, dist.get_rank(), batch) * loudness)
+        if batch % 2:
+            optimizer.step()
+    return optimizer.loss_scale, model.last.weight.tolist()
+
+
+def test_replicas_agree_after_an_overflow_under_no_sync():
+    first, second = run_ranks(2, _one_rank_overflows_early)
+    assert first == second
+    assert first[0] == 8
+
+
+def test_the_scale_falls_once_a_window_when_step_is_left_out():
+    model, optimizer = _dynamic()
+    scales = []
+    for clear in (optimizer.zero_grad, model.zero_grad, lambda: model.zero_grad(set_to_none=False), optimizer.step):
+        for batch in range(2):
+            optimizer.backward(_loss(model, 0, batch) * float("inf"))
+        scales.append(optimizer.loss_scale)
+        clear()
+    assert scales == [8, 4, 2, 1]
+
+
+def test_masters_have_their_parameters_attributes_and_hooks_fire_once():
+    model, calls = seeded(Mlp).half(), []
+    model.first.weight.lr_scale = 0.1
+    inner = adamw(model.parameters())
+    optimizer = shardwise.FP16Optimizer(inner)
+    for each in (inner, optimizer):
+        each.register_step_post_hook(lambda o, *_: calls.append(o.param_groups[0]["params"][0].lr_scale))
+    _play(model, optimizer, "..")
+    assert calls == [0.1] * 4
 
 
 def test_a_state_dict_resumes_bit_for_bit(tmp_path):

@@ -154,6 +154,26 @@ def test_a_standalone_optimizer_falls_back_where_the_kernel_cannot_serve():
     torch.testing.assert_close(_run(CPUAdam(_groups(torch.float64)), 3), _run(optim.Adam(_groups(torch.float64)), 3))
 
 
+def test_a_standalone_optimizer_leaves_unscaling_and_skipping_to_grad_scaler():
+    weight = nn.Parameter(torch.ones(3))
+    optimizer, scaler = CPUAdam([weight], lr=0.1, eps=1, fused=True), torch.amp.GradScaler("cpu")
+    for loudness in (math.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * loudness).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.tolist() == pytest.approx([0.95] * 3)
+
+
+def test_paged_state_is_left_where_it_is():
+    optimizer = bnb.optim.PagedAdamW32bit(_groups())
+    weight = optimizer.param_groups[0]["params"][0]
+    state = optimizer.state[weight] = {"paged": torch.ones(3), "plain": torch.ones(3)}
+    state["paged"].is_paged = True  # bitsandbytes' mark on managed memory, which only CUDA has
+    rules.keep_state_in_store(optimizer, rules.Row(weight, 0, None, Store(torch.device("meta"))))
+    assert [value.device.type for value in state.values()] == ["cpu", "meta"]
+
+
 class Renamed(optim.AdamW):
     pass
 
@@ -185,9 +205,13 @@ def test_a_mapped_optimizer_goes_on_where_the_original_stopped(build, name, capl
         mapped = map_optimizer(original)
     assert mapped is not original
     assert [f"runs as the fused {name}" in line for line in caplog.messages] == [True]
+    calls = []
+    original.register_step_post_hook(lambda *_: calls.append(1))
+    mapped.load_state_dict(mapped.state_dict())
     for scheduler in schedulers:
         scheduler.step()
     torch.testing.assert_close(_run(mapped, 3, start=2), _run(plain, 3, start=2))
+    assert len(calls) == 3
 
 
 @pytest.mark.parametrize(
@@ -196,6 +220,7 @@ def test_a_mapped_optimizer_goes_on_where_the_original_stopped(build, name, capl
         (bnb.optim.Lion8bit, "8 bits"),
         (lambda p: bnb.optim.AdamW(p, optim_bits=8), "8 bits"),
         (bnb.optim.LAMB, "max_unorm"),
+        (bnb.optim.PagedAdamW32bit, "paged"),
         (OwnStep, "its own step"),
         (lambda p: optim.Adam(p, amsgrad=True), "lacks amsgrad"),
         (optim.RMSprop, "no kernel"),

@@ -298,8 +298,129 @@ class Talkative(optim.SGD):
         dist.all_reduce(torch.ones(1))
 
 
+class Combined(optim.Optimizer):
+    def __init__(self, parameters, first=Stranger, share_groups=True):
+        parameters = list(parameters)
+        super().__init__(parameters, {})
+        self.inner = [first(_matrices(parameters)), adagrad([tensor for tensor in parameters if tensor.dim() == 1])]
+        if share_groups:
+            self.param_groups = [group for inner in self.inner for group in inner.param_groups]
+
+    def step(self):
+        for inner in self.inner:
+            inner.step()
+
+
+class Apart(Combined):
+    def __init__(self, parameters):
+        super().__init__(parameters, share_groups=False)
+
+
+class CoupledWithin(Combined):
+    def __init__(self, parameters):
+        super().__init__(parameters, GlobalNorm)
+
+
+class OwnList(Stranger):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.matrices = _matrices(self.param_groups[0]["params"])
+
+
+class Particular(optim.Optimizer):
+    """Goes by its parameters' names and attributes, and counts steps beside their state, as MADGRAD does."""
+
+    def __init__(self, model):
+        model.first.weight.lr_scale = 0.1
+        super().__init__(model.named_parameters(), {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        count = self.state.setdefault("k", torch.zeros(1)).add_(1)
+        (group,) = self.param_groups
+        for name, weight in zip(group["param_names"], group["params"], strict=True):
+            weight -= (
+                group["lr"] * getattr(weight, "lr_scale", 1) * (0.5 if "bias" in name else 1) * weight.grad / count
+            )
+
+
+def _assert_trains_alike(config, build, afterwards=lambda optimizer: None):
+    """`build` takes the model. What is done `afterwards` is done to the optimizer that `initialize` returns."""
+    twin, model = Twin(seeded(Mlp)), seeded(Mlp)
+    twin.optimizer = build(twin.model)
+    afterwards(twin.optimizer)
+    for batch in range(3):
+        twin.step(plain_loss, [batch])
+    engine = engine_for(model, config, lambda _: build(model))
+    afterwards(engine.optimizer)
+    for batch in range(3):
+        train_step(engine, plain_loss, batch)
+    twin.assert_matches(engine)
+
+
+def _with_overrides(model):
+    import bitsandbytes as bnb
+
+    manager = bnb.optim.GlobalOptimManager.get_instance()
+    manager.initialize()
+    manager.override_config(model.first.bias, "lr", 0.0)
+    manager.register_parameters(model.parameters())
+    manager.pid2config.clear()  # as when the parameters have been replaced, and only their positions are left
+    manager.register_module_override(model.last, "weight", {"lr": 0.0})
+    return bnb.optim.Adam(model.parameters(), lr=0.01, eps=1e-3)
+
+
+def _what_optimizers_know(folder):
+    for config in (config_for(0), config_for(2), config_for(0, zero=offloaded("nvme", folder, buffer_size=50))):
+        for build in (Particular, _with_overrides, lambda model: Combined(model.parameters())):
+            _assert_trains_alike(config, build)
+
+
+def test_names_attributes_overrides_counters_and_inner_optimizers_carry_over(tmp_path):
+    run_ranks(2, _what_optimizers_know, tmp_path)
+
+
+def _hooks(folder):
+    def clip(optimizer, *_):
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.05)
+
+    def clamp(optimizer, *_):
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.data.clamp_(-0.2, 0.2)
+
+    def register(optimizer):
+        optimizer.register_step_post_hook(clamp)
+        if stage == 0:
+            optimizer.register_step_pre_hook(clip)
+
+    calls = []
+    for stage in (0, 2):
+        config = config_for(stage, zero=offloaded("nvme", folder, buffer_size=50))
+        for make in (sgd, rmsprop, Stranger):
+            _assert_trains_alike(config, lambda model, make=make: make(model.parameters()), register)
+            engine = engine_for(seeded(Mlp), config, make)
+            if dist.get_rank() == 0:
+                engine.basic_optimizer.register_step_post_hook(lambda *_: calls.append(1))
+            train_step(engine, plain_loss, 0)
+    engine.optimizer.register_step_pre_hook(clip)
+    with pytest.warns(UserWarning, match="only this rank's share"):
+        train_step(engine, plain_loss, 1)
+    return len(calls)
+
+
+def test_step_hooks_fire_once_an_update_and_their_edits_count(tmp_path):
+    assert run_ranks(2, _hooks, tmp_path) == [7, 0]
+
+
 def _refused():
-    for kind, reason in ((GlobalNorm, "depends on the others"), (Talkative, "communicates"), (optim.LBFGS, "closure")):
+    for kind, reason in (
+        (GlobalNorm, "depends on the others"),
+        (CoupledWithin, "depends on the others"),
+        (Talkative, "communicates"),
+        (optim.LBFGS, "closure"),
+        (Apart, "groups of its own"),
+        (OwnList, "keeps parameters in `matrices`"),
+    ):
         with pytest.raises(shardwise.ConfigError, match=f"{kind.__name__}.*{reason}"):
             engine_for(Mlp(), config_for(1), kind)
     assert_trains_like_twin(seeded(Mlp), config_for(0), make_optimizer=lambda p: GlobalNorm(p, lr=1))

@@ -12,7 +12,8 @@ from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.from_config import build_optimizer, build_scheduler
 from shardwise.optim.needs import is_elementwise, require_usable
-from shardwise.optim.rules import Fused, OwnStep, Rule, choose_algorithm
+from shardwise.optim.own_step import FusedStep, OwnStep
+from shardwise.optim.rules import Fused, Rule, choose_algorithm
 from shardwise.optim.whole import WholeStep
 from shardwise.precision.policy import Precision
 from shardwise.sharding.layout import Placement
@@ -73,8 +74,10 @@ def choose_rule(
     trained = [kept for kept in storage.values() if kept.trainable]
     dtypes = {dtype for kept in trained for dtype in (kept.compute, kept.master, kept.gradient)}
     devices = {kept.state_store.device for kept in trained}
+    sharded = placement.state_shards > 1
     if algorithm := choose_algorithm(optimizer, devices, dtypes, wanted=config.shardwise.fused_step):
-        return Fused(optimizer, algorithm, precision.moments or torch.float32, offload.conveyor)
+        fused = Fused(optimizer, algorithm, precision.moments or torch.float32, offload.conveyor)
+        return FusedStep(optimizer, fused, sharded=sharded)
     if precision.half_masters:
         raise ConfigError(
             f"half-precision master weights need the fused step, which {type(optimizer).__name__} lacks here"
@@ -82,7 +85,7 @@ def choose_rule(
     if isinstance(optimizer, torch.optim.Adam) and not optimizer.param_groups[0].get("bias_correction", True):
         raise ConfigError("bias_correction false needs the fused step")
     batch_size = offload.conveyor.chunk_size
-    require_usable(optimizer, offload.state.device, in_parts=placement.state_shards > 1 or batch_size is not None)
-    if placement.state_shards == 1 or is_elementwise(optimizer):
-        return OwnStep(optimizer, batch_size)
+    require_usable(optimizer, offload.state.device, in_parts=sharded or batch_size is not None)
+    if not sharded or is_elementwise(optimizer):
+        return OwnStep(optimizer, batch_size, sharded=sharded)
     return WholeStep(optimizer, batch_size, placement.state_shards, offload.on_device.device)

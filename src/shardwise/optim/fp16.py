@@ -12,8 +12,10 @@ from shardwise.config.schema import Fp16
 from shardwise.errors import ConfigError, NonFiniteGradientsError, UsageError
 from shardwise.offload.conveyor import Conveyor
 from shardwise.offload.stores import Store
+from shardwise.optim.masters import optimizers_in, put_in_place
 from shardwise.optim.needs import require_usable
-from shardwise.optim.rules import Fused, OwnStep, Row, Rule, choose_algorithm, sum_of_squares
+from shardwise.optim.own_step import FusedStep, OwnStep
+from shardwise.optim.rules import Fused, Row, choose_algorithm, sum_of_squares
 from shardwise.optim.wrapper import OptimizerWrapper
 from shardwise.platforms.pytorch.parameter import link_of
 from shardwise.precision.loss_scaler import LossScaler
@@ -51,12 +53,14 @@ class FP16Optimizer(OptimizerWrapper):
         self._rows: dict[torch.Tensor, Row] = {}
         self._norm: float | None = None
         self._clipping = 1.0
+        self._overflow_is_counted = False
         for number in range(len(self.param_groups)):
             self._put_masters_in_place(number)
         dense = all(weight.is_contiguous() for weight in self._rows)
         devices, dtypes = {weight.device for weight in self._rows}, {weight.dtype for weight in self._rows}
         algorithm = choose_algorithm(optimizer, devices, dtypes) if dense else None
-        self._rule: Rule = Fused(optimizer, algorithm, torch.float32, Conveyor()) if algorithm else OwnStep(optimizer)
+        fused = Fused(optimizer, algorithm, torch.float32, Conveyor()) if algorithm else None
+        self._rule = FusedStep(optimizer, fused) if fused else OwnStep(optimizer)
 
     @property
     def loss_scale(self) -> float:
@@ -75,9 +79,11 @@ class FP16Optimizer(OptimizerWrapper):
     def zero_grad(self, set_to_none: bool = True, set_grads_to_None: bool = True) -> None:
         for weight in self._rows:
             weight.grad = None
-        self._norm, self._clipping = None, 1.0
+        self._norm, self._clipping, self._overflow_is_counted = None, 1.0, False
 
     def backward(self, loss: torch.Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        if self._overflow_is_counted and math.isfinite(self._scaled_norm()):  # the script cleared them on the model
+            self._overflow_is_counted = False
         (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
         self._norm, self._clipping = None, 1.0
         if update_master_grads:
@@ -85,14 +91,14 @@ class FP16Optimizer(OptimizerWrapper):
 
     def update_master_grads(self) -> None:
         """Measure the gradients, and set `overflow`. Call it after any all-reduce of your own."""
-        gradients = [gradient for _, gradient in self._with_gradients()]
-        squares = sum_of_squares(gradients, gradients[0].device, Conveyor()) if gradients else 0
-        self._norm, self._clipping = math.sqrt(squares) / self.loss_scale, 1.0
+        self._norm, self._clipping = self._scaled_norm() / self.loss_scale, 1.0
         self.overflow = not math.isfinite(self._norm)
-        if self.overflow:  # now, not in `step`, which some scripts leave out after an overflow
+        # Now, not in `step`, which some scripts leave out. Once a window: under `no_sync`, one rank sees it sooner.
+        if self.overflow and not self._overflow_is_counted:
             if self._scaler.exhausted:
                 raise NonFiniteGradientsError(f"gradients overflow even at the minimum loss scale, {self.loss_scale:g}")
             self._scaler.update(overflow=True)
+            self._overflow_is_counted = True
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
         """Returns the unscaled norm before clipping, or -1 after an overflow."""
@@ -143,6 +149,10 @@ class FP16Optimizer(OptimizerWrapper):
         vars(self._scaler).update(state_dict["loss_scaler"])
         self.overflow = state_dict["overflow"]
 
+    def _scaled_norm(self) -> float:
+        gradients = [gradient for _, gradient in self._with_gradients()]
+        return math.sqrt(sum_of_squares(gradients, gradients[0].device, Conveyor())) if gradients else 0.0
+
     def _with_gradients(self) -> list[tuple[Row, torch.Tensor]]:
         rows = []
         for weight, row in self._rows.items():
@@ -152,14 +162,16 @@ class FP16Optimizer(OptimizerWrapper):
         return rows
 
     def _put_masters_in_place(self, number: int) -> None:
-        weights = self.param_groups[number]["params"]
-        for place, weight in enumerate(weights):
+        optimizers, masters = optimizers_in(self.optimizer), {}
+        for weight in self.param_groups[number]["params"]:
             is_half = weight.dtype in (torch.float16, torch.bfloat16)
-            weights[place] = master = nn.Parameter(weight.detach().float()) if is_half else weight
+            masters[weight] = master = nn.Parameter(weight.detach().float()) if is_half else weight
             self._rows[weight] = Row(master, number, weight.detach() if is_half else None, Store(weight.device))
-            for key, value in self.state.pop(weight, {}).items():
-                is_moment = isinstance(value, torch.Tensor) and value.dtype == weight.dtype
-                self.state[master][key] = value.to(master.dtype) if is_moment else value
+            for optimizer in optimizers:
+                for key, value in optimizer.state.pop(weight, {}).items():
+                    is_moment = isinstance(value, torch.Tensor) and value.dtype == weight.dtype
+                    optimizer.state[master][key] = value.to(master.dtype) if is_moment else value
+        put_in_place(self.optimizer, masters)
 
 
 def _dynamic_scaler(options: Mapping[str, Any]) -> LossScaler:

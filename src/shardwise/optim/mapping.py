@@ -2,12 +2,12 @@
 
 import dataclasses
 import inspect
-import sys
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from shardwise.optim import bitsandbytes
 from shardwise.optim.algorithms import ADAGRAD, ADAM, LION, SGD, Algorithm
 from shardwise.optim.plain import Lion
 
@@ -32,13 +32,15 @@ def algorithm_of(optimizer: Optimizer) -> Algorithm | str:
 
 
 def _of_bitsandbytes(optimizer: Any) -> tuple[type, Algorithm] | str | None:
-    library = sys.modules.get("bitsandbytes.optim.optimizer")  # if the user has not imported it, this is not one
-    if library is None or not isinstance(optimizer, library.Optimizer8bit):
+    library = bitsandbytes.library_of(optimizer)
+    if library is None:
         return None
     algorithm = {"adam": ADAM, "adagrad": ADAGRAD, "lion": LION}.get(optimizer.optimizer_name)
     if optimizer.args.optim_bits != 32:
         return "its state is quantised to 8 bits"
-    if optimizer.args.max_unorm or optimizer.args.skip_zeros or optimizer.mng.pid2config or optimizer.mng.index2config:
+    if optimizer.is_paged:
+        return "its state is paged"
+    if optimizer.args.max_unorm or optimizer.args.skip_zeros or bitsandbytes.overrides_of(optimizer):
         return "the kernel lacks max_unorm, skip_zeros and per-parameter overrides"
     if algorithm is None:
         return None

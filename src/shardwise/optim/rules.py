@@ -1,8 +1,7 @@
-"""Two ways to apply the user's optimizer to masters: fused, or as itself."""
+"""What an update works on, whether it can be fused, and the two passes of the fused one."""
 
-import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +14,6 @@ from shardwise.offload.stores import Store
 from shardwise.optim.algorithms import Algorithm, Scalars
 from shardwise.optim.kernels import cpu, foreach, formats
 from shardwise.optim.mapping import algorithm_of
-from shardwise.precision.rounding import adopt_edits
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +44,7 @@ def choose_algorithm(
     """None if the optimizer is to run as itself. One log line says which, and why."""
     found = algorithm_of(optimizer) if wanted else "shardwise.fused_step is off"
     if isinstance(found, Algorithm):
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            found = "it has step hooks"
-        elif not dtypes <= {torch.float32, torch.float16, torch.bfloat16}:
+        if not dtypes <= {torch.float32, torch.float16, torch.bfloat16}:
             found = "the kernels take only fp32, fp16 and bf16"
         elif found.name != "Adam" and not all(_has_cpu_kernels(device, dtypes) for device in devices):
             found = "only Adam has a kernel for this device"
@@ -84,7 +80,7 @@ def sum_of_squares(gradients: Sequence[torch.Tensor], device: torch.device, conv
 def keep_state_in_store(optimizer: Optimizer, row: Row) -> None:
     state = optimizer.state.get(row.master, {})
     for key, value in state.items():
-        if isinstance(value, torch.Tensor) and value.dim():
+        if isinstance(value, torch.Tensor) and value.dim() and not getattr(value, "is_paged", False):
             state[key] = row.store.take_in(value)
             put_away(state[key])
 
@@ -119,78 +115,3 @@ class Fused:
         moments = [state[name] for name in names] + [None] * (2 - len(names))
         operands = [row.master.detach(), row.rounded, gradient, *moments]
         return self._algorithm.scalars(group, step, factor), [None if t is None else t.view(-1) for t in operands]
-
-
-class OwnStep:
-    """With a `batch_size`, in elements, the optimizer is called on a few parameters at a time, to bound memory."""
-
-    def __init__(self, optimizer: Optimizer, batch_size: int | None = None) -> None:
-        self._optimizer = optimizer
-        self._batch_size = batch_size
-
-    def apply(self, rows: Sequence[tuple[Any, torch.Tensor]], gradient_factor: float) -> None:
-        batches = list(self._batches(rows))
-        for batch in batches:
-            for row, _ in batch:
-                if row.rounded is not None:
-                    adopt_edits(self._own_part(row), row.rounded)
-            self._step_batch(batch, gradient_factor, counts=batch is batches[-1])
-            for row, gradient in batch:
-                if row.rounded is not None:
-                    put_away(row.rounded.copy_(self._own_part(row)))
-                keep_state_in_store(self._optimizer, row)
-                put_away(self._own_part(row), gradient)
-
-    def _own_part(self, row: Any) -> torch.Tensor:
-        part: torch.Tensor = row.master.detach()
-        return part
-
-    def _size(self, row: Any) -> int:
-        return int(row.master.numel())
-
-    def _batches(self, rows: Sequence[tuple[T, torch.Tensor]]) -> Iterator[list[tuple[T, torch.Tensor]]]:
-        batch: list[tuple[T, torch.Tensor]] = []
-        size = 0
-        for row, gradient in rows:
-            if self._batch_size is not None and size >= self._batch_size:
-                yield batch
-                batch, size = [], 0
-            batch.append((row, gradient))
-            size += self._size(row)
-        yield batch
-
-    def _step_batch(self, batch: Sequence[tuple[Any, torch.Tensor]], factor: float, *, counts: bool) -> None:
-        """What the optimizer counts outside its per-parameter state moves on only in the call that `counts`."""
-        optimizer = self._optimizer
-        batch = [(row, gradient) for row, gradient in batch if gradient.numel()]
-        memory = [row.master.detach() for row, _ in batch]
-        groups = [
-            {key: value if key == "params" else _snapshot(value) for key, value in group.items()}
-            for group in optimizer.param_groups
-        ]
-        counters = {
-            name: _snapshot(value)
-            for name, value in vars(optimizer).items()
-            if isinstance(value, int | float | torch.Tensor)
-        }
-        # Some optimizers treat a missing gradient as zero, so they must not see the other parameters at all.
-        for number, group in enumerate(optimizer.param_groups):
-            group["params"] = [row.master for row, _ in batch if row.group == number]
-        for row, gradient in batch:
-            row.master.grad = gradient.to(row.master.dtype).mul_(factor)
-        try:
-            optimizer.step()
-        finally:
-            for group, before in zip(optimizer.param_groups, groups, strict=True):
-                if not counts:
-                    group.clear()
-                group.update({"params": before["params"]} if counts else before)
-            vars(optimizer).update({} if counts else counters)
-        for (row, _), kept in zip(batch, memory, strict=True):
-            row.master.grad = None
-            if row.master.data_ptr() != kept.data_ptr():  # some optimizers assign to `data`
-                row.master.data = kept.copy_(row.master)
-
-
-def _snapshot(value: Any) -> Any:
-    return copy.deepcopy(value) if isinstance(value, torch.Tensor) else value

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from shardwise.config.schema import Config
 from shardwise.errors import NonFiniteGradientsError, ShardwiseError, UsageError
 from shardwise.offload.plan import OffloadPlan
+from shardwise.optim.masters import optimizers_in, put_in_place
 from shardwise.optim.rules import Rule, keep_state_in_store, sum_of_squares
 from shardwise.optim.whole import ShardRow, WholeStep, choose_owner, row_for
 from shardwise.optim.window import Tally, Window, tally
@@ -214,11 +215,12 @@ class ShardedOptimizer(OptimizerWrapper):
 
     def _put_masters_in_place(self) -> list[ShardRow]:
         rows, burden = [], Counter[int]()
+        optimizers = optimizers_in(self.optimizer)
         for number, group in enumerate(self.optimizer.param_groups):
-            for place, tensor in enumerate(group["params"]):
+            for tensor in group["params"]:
                 link = link_of(tensor)
                 assert link is not None
-                state = self.optimizer.state.pop(tensor, None)
+                states = [optimizer.state.pop(tensor, {}) for optimizer in optimizers]
                 if not link.trainable:
                     self._frozen.append(tensor)
                     continue
@@ -226,11 +228,12 @@ class ShardedOptimizer(OptimizerWrapper):
                 row = row_for(slot, number, choose_owner(slot, burden) if isinstance(self._rule, WholeStep) else None)
                 rows.append(row)
                 self._trained.append(tensor)
-                group["params"][place] = row.master
-                for key, value in state.items() if state and row.master.numel() else ():
-                    if key != "step" and isinstance(value, torch.Tensor) and value.shape == link.shape:
-                        value = row.part_of(value)
-                        value = value.to(row.master.dtype if value.dtype == link.dtype else value.dtype, copy=True)
-                    self.optimizer.state[row.master][key] = value
-                keep_state_in_store(self.optimizer, row)
+                for optimizer, state in zip(optimizers, states, strict=True):
+                    for key, value in state.items() if row.master.numel() else ():
+                        if key != "step" and isinstance(value, torch.Tensor) and value.shape == link.shape:
+                            value = row.part_of(value)
+                            value = value.to(row.master.dtype if value.dtype == link.dtype else value.dtype, copy=True)
+                        optimizer.state[row.master][key] = value
+                    keep_state_in_store(optimizer, row)
+        put_in_place(self.optimizer, {tensor: row.master for tensor, row in zip(self._trained, rows, strict=True)})
         return rows

@@ -14,10 +14,15 @@ from shardwise.optim.kernels import formats
 from shardwise.optim.mapping import algorithm_of
 from shardwise.optim.plain import Lion
 from shardwise.optim.rules import Fused, Row, choose_algorithm
+from shardwise.optim.wrapper import share_step_hooks
 
 
 class _OnKernels(Optimizer):
     """Where a tensor or an option does not suit the kernel, the torch class's own step runs. Moments are fp32."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._step_supports_amp_scaling = False  # after `fused=True`, GradScaler would leave unscaling to the step
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
@@ -42,7 +47,11 @@ class _OnKernels(Optimizer):
     step.is_fused_step = True  # type: ignore[attr-defined]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        shared = self.param_groups  # with the optimizer that this was mapped from, and so with its scheduler
         super().load_state_dict(state_dict)
+        for group, loaded in zip(shared, self.param_groups, strict=True):
+            group.update(loaded)
+        self.param_groups = shared
         weights = itertools.chain.from_iterable(group["params"] for group in self.param_groups)
         numbers = itertools.chain.from_iterable(group["params"] for group in state_dict["param_groups"])
         for weight, number in zip(weights, numbers, strict=True):
@@ -95,6 +104,7 @@ def map_optimizer(optimizer: Optimizer) -> Optimizer:
     mapped: Optimizer = kind([torch.zeros(1)], **({"decoupled_weight_decay": True} if kind is CPUAdam else {}))
     mapped.defaults.update(optimizer.defaults)
     mapped.param_groups = optimizer.param_groups
+    share_step_hooks(optimizer, mapped)
     for group in mapped.param_groups:
         group.update({**mapped.defaults, **group})
     names = dict(zip(algorithm.moments, torch_style.moments, strict=True))

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from shardwise.optim.rules import OwnStep, Row
+from shardwise.optim.own_step import OwnStep
+from shardwise.optim.rules import Row
 from shardwise.sharding.model import Slot
 
 _BATCH_PER_RANK = 1 << 24
@@ -64,8 +65,14 @@ def stand_in(slot: Slot, owner: int) -> torch.Tensor:
 
 class WholeStep(OwnStep):
     def __init__(self, optimizer: Optimizer, batch_size: int | None, shards: int, device: torch.device) -> None:
-        super().__init__(optimizer, (batch_size or _BATCH_PER_RANK) * shards)
+        super().__init__(optimizer, (batch_size or _BATCH_PER_RANK) * shards, sharded=True)
         self._wire = device if "nccl" in str(dist.get_backend()) else torch.device("cpu")
+
+    def _has_hooks(self) -> bool:
+        """On any rank. One may log alone, and all must make the same batches."""
+        found = torch.tensor(int(super()._has_hooks()), device=self._wire)
+        dist.all_reduce(found)
+        return bool(found)
 
     def _own_part(self, row: ShardRow) -> torch.Tensor:
         return row.slot.master()
