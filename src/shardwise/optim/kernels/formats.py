@@ -3,6 +3,7 @@
 The array's type names the format: float32 is itself, uint16 holds fp16, and int16 holds bf16.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ _CARRIERS = {torch.float32: torch.float32, torch.float16: torch.uint16, torch.bf
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 
 
+@functools.cache  # asking the CPU takes longer than updating a small tensor
 def supports(dtype: torch.dtype) -> bool:
     if dtype != torch.float16:
         return dtype in _CARRIERS
