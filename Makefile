@@ -21,7 +21,7 @@ demo: env
 		--batch-size 4 --lr 1e-4 --output build/demo/model --overwrite
 
 test: env
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 $(BENCH_VENV)/.installed: pyproject.toml requirements-dev.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH_VENV)

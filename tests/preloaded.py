@@ -1,5 +1,6 @@
 """What every test rank would otherwise import for itself."""
 
+import offline_bitsandbytes  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401  (the first optimizer imports it)
 import transformers.modeling_utils  # noqa: F401

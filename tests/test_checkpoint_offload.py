@@ -68,8 +68,9 @@ def test_state_on_disk_is_not_left_in_memory(tmp_path, background):
 
 
 def _bitsandbytes(root):
-    sys.modules["kernels"] = None  # with that package, importing bitsandbytes asks the hub for a kernel
-    from bitsandbytes import optim
+    from offline_bitsandbytes import bnb
+
+    optim = bnb.optim
 
     for batch, (stage, device) in enumerate([(3, "nvme"), (0, None), (1, "cpu")]):
         _leg(optim.AdamW8bit, root, stage, device, batch)

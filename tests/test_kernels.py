@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-import bitsandbytes as bnb
+from offline_bitsandbytes import bnb
 import pytest
 import torch
 from torch import nn, optim

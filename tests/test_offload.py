@@ -255,7 +255,7 @@ def test_optimizers_that_need_whole_tensors_give_the_unsharded_result(name, tmp_
 
 
 def _bit_for_bit(stage):
-    import bitsandbytes as bnb
+    from offline_bitsandbytes import bnb
 
     # These round to 8 bits or to bf16, or take signs, so gradients must be equal to the bit: both ranks get one batch.
     def loss_of(model, _, batch):
@@ -359,7 +359,7 @@ def _assert_trains_alike(config, build, afterwards=lambda optimizer: None):
 
 
 def _with_overrides(model):
-    import bitsandbytes as bnb
+    from offline_bitsandbytes import bnb
 
     manager = bnb.optim.GlobalOptimManager.get_instance()
     manager.initialize()

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from shardwise.comm.startup import has_nccl
 from shardwise.optim.own_step import OwnStep
 from shardwise.optim.rules import Row
 from shardwise.sharding.model import Slot
@@ -66,7 +67,7 @@ def stand_in(slot: Slot, owner: int) -> torch.Tensor:
 class WholeStep(OwnStep):
     def __init__(self, optimizer: Optimizer, batch_size: int | None, shards: int, device: torch.device) -> None:
         super().__init__(optimizer, (batch_size or _BATCH_PER_RANK) * shards, sharded=True)
-        self._wire = device if "nccl" in str(dist.get_backend()) else torch.device("cpu")
+        self._wire = device if has_nccl() else torch.device("cpu")
 
     def _has_hooks(self) -> bool:
         """On any rank. One may log alone, and all must make the same batches."""
