@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 BENCH_VENV ?= .venv-bench
+FRAMEWORKS_VENV ?= .venv-frameworks
 
-.PHONY: env demo test bench lint format
+.PHONY: env demo test test-frameworks bench lint format
 
 env: $(INSTALLED)
 
@@ -22,6 +23,18 @@ demo: env
 
 test: env
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# torch comes first, or pip may fetch another build for a framework. DeepSpeed is built against it.
+$(FRAMEWORKS_VENV)/.installed: pyproject.toml requirements-dev.txt requirements-frameworks.txt
+	$(PYTHON) -m venv $(FRAMEWORKS_VENV)
+	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet -c requirements-dev.txt torch ninja setuptools wheel
+	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet -c requirements-dev.txt -e ".[hf]"
+	DS_ACCELERATOR=cpu $(FRAMEWORKS_VENV)/bin/python -m pip install --quiet --no-build-isolation \
+		-c requirements-dev.txt -r requirements-frameworks.txt
+	touch $@
+
+test-frameworks: $(FRAMEWORKS_VENV)/.installed
+	$(FRAMEWORKS_VENV)/bin/python -m pytest tests/frameworks $(ARGS)
 
 $(BENCH_VENV)/.installed: pyproject.toml requirements-dev.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH_VENV)

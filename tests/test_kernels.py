@@ -7,9 +7,9 @@ import os
 import subprocess
 import sys
 
-from offline_bitsandbytes import bnb
 import pytest
 import torch
+from offline_bitsandbytes import bnb
 from torch import nn, optim
 
 from shardwise.offload.conveyor import Conveyor

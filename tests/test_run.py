@@ -193,3 +193,38 @@ def test_bad_arguments_give_one_line(tmp_path, arguments, cause):
         arguments = [taken.getsockname()[1] if argument == "taken" else argument for argument in arguments]
         status, output = shardwise(tmp_path, "run", *arguments)
     assert status == 1 and cause in output and len(output.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "passed", "visible"),
+    [
+        (["--num_gpus=2", "--num_nodes", "1"], True, None),
+        (["--include", "localhost:3,1"], True, "3,1"),
+        (["--num_gpus", "2", "--no_local_rank"], False, None),
+        (["--nproc", "2", "--as-deepspeed"], False, None),
+    ],
+)
+def test_deepspeed_s_flags(tmp_path, flags, passed, visible):
+    script(tmp_path, "import json; say(json.dumps([rank, sys.argv[1:], os.environ.get('CUDA_VISIBLE_DEVICES')]))")
+    status, output = shardwise(tmp_path, "run", *flags, "--module", "train", "--own")
+    assert status == 0, output
+    assert sorted(map(json.loads, output.splitlines())) == [
+        [rank, [f"--local_rank={rank}"] * passed + ["--own"], visible or os.environ.get("CUDA_VISIBLE_DEVICES")]
+        for rank in range(2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--hostfile", "hosts"], "srun"),
+        (["--include", "localhost:0@worker-1:0"], "--node_rank 0"),
+        (["--num_nodes", "2", "--master_addr", "127.0.0.1"], "--num_nodes needs --node_rank"),
+        (["--include", "localhost:0,0"], "each GPU once"),
+        (["--include", "localhost:0,5"], "allows only 0,1"),
+        (["--include", "localhost:0", "--num_gpus", "1"], "give one"),
+    ],
+)
+def test_deepspeed_s_flags_that_cannot_be_followed(tmp_path, flags, message):
+    status, output = shardwise(tmp_path, "run", *flags, script(tmp_path, ""), env={"CUDA_VISIBLE_DEVICES": "0,1"})
+    assert status == 1 and message in output, output

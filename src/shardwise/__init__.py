@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from shardwise.composable.checkpoints import load_checkpoint, save_checkpoint, wait_for_checkpoint
     from shardwise.engine.engine import Engine
     from shardwise.engine.initialize import initialize
+    from shardwise.integrations.alias import as_deepspeed
+    from shardwise.launch.arguments import add_config_arguments
     from shardwise.optim.fp16 import FP16Optimizer
     from shardwise.state.access import (
         safe_get_full_fp32_param,
@@ -47,6 +49,8 @@ __all__ = [
     "RankMismatchError",
     "ShardwiseError",
     "UsageError",
+    "add_config_arguments",
+    "as_deepspeed",
     "checkpointing",
     "clip_grad_norm_",
     "full_state_dict",
@@ -74,6 +78,8 @@ _HOMES = {
     **dict.fromkeys(["full_state_dict", "load_full_state_dict"], "state.dicts"),
     **dict.fromkeys(["CPUOffloadPolicy", "MixedPrecisionPolicy", "clip_grad_norm_", "fully_shard"], "composable.api"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint", "wait_for_checkpoint"], "composable.checkpoints"),
+    "add_config_arguments": "launch.arguments",
+    "as_deepspeed": "integrations.alias",
     "init_distributed": "comm.startup",
     "initialize": "engine.initialize",
     **{name: "state.access" for name in __all__ if name.startswith("safe_")},

@@ -179,6 +179,15 @@ class Engine(nn.Module):
     def zero_optimization_stage(self) -> int:
         return self._settings.zero_optimization.stage
 
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.zero_optimization_stage() >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
+
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return self._settings.zero_optimization.stage3_gather_16bit_weights_on_model_save
 

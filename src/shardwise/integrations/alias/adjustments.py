@@ -1,0 +1,48 @@
+"""The few changes that other libraries need in an aliased job. Each is made as its module is imported."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from shardwise.integrations.alias.parameters import add_attributes
+
+
+def _count_cpu_ranks(state: Any) -> None:
+    """Without a GPU, Accelerate takes each rank for the only one, and would give them all the same batches."""
+    choose = state.PartialState._prepare_backend
+
+    @functools.wraps(choose)
+    def choose_gloo_for_cpus(self: Any, *args: Any, **kwargs: Any) -> Any:
+        backend, kind = choose(self, *args, **kwargs)
+        if kind == state.DistributedType.NO and int(os.environ.get("LOCAL_RANK", -1)) != -1:
+            return "gloo", state.DistributedType.MULTI_CPU
+        return backend, kind
+
+    state.PartialState._prepare_backend = choose_gloo_for_cpus
+
+
+def _keep_the_optimizer(glue: Any) -> None:
+    """With offload, Accelerate would replace SGD and most others by Adam."""
+    glue.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
+
+
+def _allow_bf16_on_cpus(training_args: Any) -> None:
+    import torch
+
+    on_gpu = training_args.is_torch_bf16_gpu_available
+    training_args.is_torch_bf16_gpu_available = lambda: on_gpu() or not torch.accelerator.is_available()
+
+
+def _leave_hooks_alone(models: Any) -> None:
+    """TRL takes DeepSpeed's hooks off while it generates. Ours do no harm to weights that are held whole."""
+    models.remove_hooks = models.add_hooks = lambda model: None
+
+
+ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
+    "torch.nn.parameter": lambda module: add_attributes(module.Parameter),
+    "accelerate.state": _count_cpu_ranks,
+    "accelerate.utils.deepspeed": _keep_the_optimizer,
+    "transformers.training_args": _allow_bf16_on_cpus,
+    "trl.models.utils": _leave_hooks_alone,
+}
