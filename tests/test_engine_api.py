@@ -157,6 +157,24 @@ def test_gathered_parameters_can_be_read_and_edited():
     at_every_stage(_gathered)
 
 
+def _gathered_in_any_order(stage):
+    models = [seeded(Mlp), seeded(Mlp, seed=1)]
+    twins = [Twin(model) for model in models]
+    engines = [engine_for(model, config_for(stage)) for model in models]
+    parameters = [parameter for model in models for parameter in model.parameters()]
+    with GatheredParameters(parameters[:: 1 if dist.get_rank() == 0 else -1], modifier_rank=0):
+        for parameter in parameters if dist.get_rank() == 0 else ():
+            parameter.data.mul_(2)
+    for twin, engine in zip(twins, engines, strict=True):
+        for parameter in twin.model.parameters():
+            parameter.data.mul_(2)
+        twin.assert_matches(engine, atol=0)
+
+
+def test_ranks_may_list_gathered_parameters_in_different_orders():
+    at_every_stage(_gathered_in_any_order)
+
+
 def _edits(stage, make_optimizer):
     model = seeded(Mlp)
     engine = engine_for(model, config_for(stage, bf16={"enabled": True, "auto_cast": True}), make_optimizer)

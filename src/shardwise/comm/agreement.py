@@ -65,13 +65,13 @@ class Agreement:
     def __init__(self, transport: Transport | None, parties: Parties, *, enabled: bool = True) -> None:
         self._transport = transport
         self._parties = parties
-        self._party = next(parties.numbers)
+        self.party = next(parties.numbers)
         self._enabled = enabled and transport is not None
         self.rank = transport.index if transport else 0
         self.size = transport.size if transport else 1
 
     def served_by(self, server: Server) -> None:
-        self._parties.servers[self._party] = server
+        self._parties.servers[self.party] = server
 
     def request(self, requests: Sequence[Request]) -> None:
         """Have every rank serve these requests, and serve theirs."""
@@ -115,7 +115,7 @@ class Agreement:
 
     def _round(self, call: Call, requests: Sequence[Request]) -> list[tuple[int, Call]]:
         """Serve what any rank asks for. Returns each rank's party and call."""
-        messages = self._exchange(call, requests) if self._enabled else [(self._party, call, requests)]
+        messages = self._exchange(call, requests) if self._enabled else [(self.party, call, requests)]
         unions: dict[int, list[Request]] = {}
         for party, _, theirs in messages:
             if theirs:
@@ -130,7 +130,7 @@ class Agreement:
         numbers = [number for request in requests for number in request]
         numbers += [0] * (2 * _REQUESTS_PER_ROUND - len(numbers))
         message = _MESSAGE.pack(
-            call.name.encode(), self._party, call.level, call.open_to_joined, len(requests), *numbers
+            call.name.encode(), self.party, call.level, call.open_to_joined, len(requests), *numbers
         )
         table = self.share(torch.frombuffer(bytearray(message), dtype=torch.uint8)).numpy().tobytes()
         messages: list[tuple[int, Call, Sequence[Request]]] = []

@@ -32,7 +32,8 @@ class GatheredParameters:
             raise UsageError("under fully_shard, call unshard on the module, or use full_state_dict")
         self._modifier_rank = modifier_rank
         self._links: dict[Any, list[TorchParameter]] = {}
-        for link in filter(None, dict.fromkeys(link for link, _ in pairs)):
+        # The caller's order may differ by rank: transformers passes the members of a set.
+        for link in sorted({link for link, _ in pairs if link}, key=_place):
             self._links.setdefault(link.owner, []).append(link)
         if self._links and modifier_rank is not None and not 0 <= modifier_rank < dist.get_world_size():
             raise UsageError(f"modifier_rank is {modifier_rank}, but the job has {dist.get_world_size()} rank(s)")
@@ -63,3 +64,9 @@ class GatheredParameters:
     @staticmethod
     def _transient_units(owner: Any, links: list[TorchParameter]) -> list[int]:
         return [unit for unit in dict.fromkeys(owner.slots[link].unit for link in links) if owner.units[unit].transient]
+
+
+def _place(link: TorchParameter) -> tuple[int, int, int, int]:
+    """The same on all ranks."""
+    slot = link.owner.slots[link]
+    return link.owner.agreement.party, slot.unit, link.owner.units[slot.unit].buffers.index(slot.buffer), slot.index
