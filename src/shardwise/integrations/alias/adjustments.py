@@ -34,9 +34,31 @@ def _allow_bf16_on_cpus(training_args: Any) -> None:
     training_args.is_torch_bf16_gpu_available = lambda: on_gpu() or not torch.accelerator.is_available()
 
 
+def _load_and_save_models_in_shards(modeling: Any) -> None:
+    from shardwise.integrations.alias.outlines import outlines_only, saving_what_is_given
+
+    model = modeling.PreTrainedModel
+    model.from_pretrained = classmethod(outlines_only()(model.from_pretrained.__func__))
+    model.save_pretrained = saving_what_is_given(model.save_pretrained)
+
+
+def _load_and_save_adapters_in_shards(peft: Any) -> None:
+    from shardwise.integrations.alias.outlines import outlines_only, saving_what_is_given
+
+    model = peft.PeftModel
+    model.load_adapter = outlines_only()(model.load_adapter)
+    model.save_pretrained = saving_what_is_given(model.save_pretrained)
+
+
 def _leave_hooks_alone(models: Any) -> None:
     """TRL takes DeepSpeed's hooks off while it generates. Ours do no harm to weights that are held whole."""
     models.remove_hooks = models.add_hooks = lambda model: None
+
+
+def _gather_only_parameters(utils: Any) -> None:
+    """In backward, TRL's fused loss asks for the status of its saved weights. Those are plain tensors, and whole."""
+    if gather := getattr(utils, "maybe_gather_lm_head_ctx", None):
+        utils.maybe_gather_lm_head_ctx = lambda *tensors: gather(*(t for t in tensors if hasattr(t, "ds_status")))
 
 
 ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
@@ -44,5 +66,8 @@ ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
     "accelerate.state": _count_cpu_ranks,
     "accelerate.utils.deepspeed": _keep_the_optimizer,
     "transformers.training_args": _allow_bf16_on_cpus,
+    "transformers.modeling_utils": _load_and_save_models_in_shards,
+    "peft.peft_model": _load_and_save_adapters_in_shards,
     "trl.models.utils": _leave_hooks_alone,
+    "trl.trainer.utils": _gather_only_parameters,
 }
