@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -61,8 +62,16 @@ def _gather_only_parameters(utils: Any) -> None:
         utils.maybe_gather_lm_head_ctx = lambda *tensors: gather(*(t for t in tensors if hasattr(t, "ds_status")))
 
 
+def _by(target: str) -> Callable[[Any], None]:
+    """Imported late, since it needs torch or the framework."""
+    return lambda module: pkgutil.resolve_name(f"shardwise.integrations.strategies.{target}")(module)
+
+
 ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
     "torch.nn.parameter": lambda module: add_attributes(module.Parameter),
+    "lightning.pytorch.strategies.deepspeed": _by("lightning_stock:replace_strategy"),
+    "pytorch_lightning.strategies.deepspeed": _by("lightning_stock:replace_strategy"),
+    "mmengine._strategy.deepspeed": _by("mmengine_stock:adjust_strategy"),
     "accelerate.state": _count_cpu_ranks,
     "accelerate.utils.deepspeed": _keep_the_optimizer,
     "transformers.training_args": _allow_bf16_on_cpus,

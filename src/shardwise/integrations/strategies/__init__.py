@@ -1,0 +1,1 @@
+"""What lies behind the strategies for Lightning and MMEngine."""
