@@ -5,8 +5,9 @@ INSTALLED := $(VENV)/.installed
 
 BENCH_VENV ?= .venv-bench
 FRAMEWORKS_VENV ?= .venv-frameworks
+MINDSPORE_VENV ?= .venv-mindspore
 
-.PHONY: env demo test test-frameworks bench lint format
+.PHONY: env demo test test-frameworks test-mindspore bench lint format
 
 env: $(INSTALLED)
 
@@ -35,6 +36,14 @@ $(FRAMEWORKS_VENV)/.installed: pyproject.toml requirements-dev.txt requirements-
 
 test-frameworks: $(FRAMEWORKS_VENV)/.installed
 	$(FRAMEWORKS_VENV)/bin/python -m pytest tests/frameworks $(ARGS)
+
+$(MINDSPORE_VENV)/.installed: pyproject.toml requirements-mindspore.txt
+	$(PYTHON) -m venv $(MINDSPORE_VENV)
+	$(MINDSPORE_VENV)/bin/python -m pip install --quiet -r requirements-mindspore.txt -e ".[mindspore]"
+	touch $@
+
+test-mindspore: $(MINDSPORE_VENV)/.installed
+	$(MINDSPORE_VENV)/bin/python -m pytest tests/cells tests/test_platform_contract.py $(ARGS)
 
 $(BENCH_VENV)/.installed: pyproject.toml requirements-dev.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH_VENV)

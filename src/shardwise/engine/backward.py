@@ -1,8 +1,12 @@
 """Runs backward for the engine: what the loss is multiplied by, and how far gradients travel."""
 
+import contextlib
 import logging
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -11,10 +15,13 @@ from shardwise.errors import UsageError
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.optim.window import Tally
 from shardwise.platforms.pytorch import graph
+from shardwise.platforms.seam import Framework
 from shardwise.sharding.executor import Sync
 from shardwise.sharding.model import ShardedModel
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FIRST_WEIGHT = "the first backward with a weight"
 
@@ -37,6 +44,7 @@ class BackwardDriver:
         self.usual_weight: float | None = None
         """Weights count relative to this, so that they do not eat into the range of fp16. The same on all ranks."""
         self._model = model
+        self._framework = cast(Framework, model.platform)
         self._accumulation = accumulation
         self._within_window = Sync.SHARDS if config.zero_optimization.stage >= 2 else Sync.NONE
         self._uninvited: _Scaling | None = None
@@ -49,19 +57,23 @@ class BackwardDriver:
         return self.optimizer.window.position + 1 >= self._accumulation
 
     def run(self, loss: torch.Tensor, retain_graph: bool, scale_wrt_gas: bool, weight: float | None) -> None:
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            given = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            raise UsageError(f"backward needs the loss as a tensor with one element, not {given}")
-        share = 1 / self._accumulation if scale_wrt_gas else 1.0
-        if weight is not None:
-            share = self._relative(weight) / self._accumulation
-        scaling = _Scaling(self, share, self.optimizer.cur_scale, weighted=weight is not None)
-        with self._model.platform.backward(), graph.announcing(scaling):
-            if share:  # a mean over no tokens is NaN, and must count for nothing
-                wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-                (wide * (share * scaling.loss_scale)).backward(retain_graph=retain_graph)
-                self.optimizer.window.add_loss(loss, share)
-        self._count(scaling)
+        if self._framework.to_torch(loss) is not loss:
+            raise UsageError("this framework runs backward only together with forward; call engine.forward_backward")
+        _require_loss(loss, "backward")
+        self._differentiate(lambda: loss, self._scaling(scale_wrt_gas, weight), contextlib.nullcontext, retain_graph)
+
+    def run_with_forward(
+        self, forward: Callable[[], T], weight: float | None, around: Callable[[], AbstractContextManager[object]]
+    ) -> T:
+        """`around` is entered for the backward alone."""
+        outputs: list[T] = []
+
+        def loss_of() -> Any:
+            outputs.append(output := forward())
+            return output[0] if isinstance(output, tuple) and output else output
+
+        self._differentiate(loss_of, self._scaling(True, weight), around, retain_graph=False)
+        return outputs.pop()
 
     def agree_on_usual_weight(self, weight: float | None) -> None:
         weights = self._model.agreement.share(torch.tensor([weight or 0.0], dtype=torch.float64, device="cpu"))
@@ -95,6 +107,38 @@ class BackwardDriver:
             window.unscaled |= self._uninvited.driver is None and self.optimizer.cur_scale != 1
             window.from_other_engine |= self._uninvited.driver is not None
 
+    def _scaling(self, scale_wrt_gas: bool, weight: float | None) -> _Scaling:
+        share = 1 / self._accumulation if scale_wrt_gas else 1.0
+        if weight is not None:
+            share = self._relative(weight) / self._accumulation
+        return _Scaling(self, share, self.optimizer.cur_scale, weighted=weight is not None)
+
+    def _differentiate(
+        self,
+        loss_of: Callable[[], Any],
+        scaling: _Scaling,
+        around: Callable[[], AbstractContextManager[object]],
+        retain_graph: bool,
+    ) -> None:
+        framework = self._framework
+
+        def scaled_loss() -> Any:
+            """Backward begins as this returns, so what it enters is left open."""
+            loss = loss_of()
+            value = _require_loss(framework.to_torch(loss), "forward_backward")
+            for context in (self._model.timeline.phase("backward"), around(), framework.backward()):
+                backward.enter_context(context)
+            backward.enter_context(graph.announcing(scaling))
+            if not scaling.share:  # a mean over no tokens is NaN, and must count for nothing
+                return None
+            self.optimizer.window.add_loss(value, scaling.share)
+            wide = framework.cast(loss, torch.promote_types(value.dtype, torch.float32))
+            return wide * (scaling.share * scaling.loss_scale)
+
+        with contextlib.ExitStack() as backward:
+            framework.differentiate(scaled_loss, retain_graph=retain_graph)
+        self._count(scaling)
+
     def _count(self, scaling: _Scaling) -> None:
         window = self.optimizer.window
         self.backward_count += 1
@@ -113,6 +157,13 @@ class BackwardDriver:
             self.agree_on_usual_weight(weight)
         assert self.usual_weight
         return weight / self.usual_weight
+
+
+def _require_loss(loss: object, call: str) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        given = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise UsageError(f"{call} needs the loss as a tensor with one element, not {given}")
+    return loss
 
 
 def _nearest_power_of_two(value: float) -> float:

@@ -21,6 +21,7 @@ from shardwise.engine import progress
 from shardwise.engine.backward import BackwardDriver
 from shardwise.errors import UsageError
 from shardwise.optim.window import Window
+from shardwise.platforms.choice import as_module
 from shardwise.precision.policy import Precision
 from shardwise.sharding.model import ShardedModel
 
@@ -106,15 +107,15 @@ class Checkpoints:
     def _meet(self, engine: "Engine", call: str) -> tuple[Live, BackwardDriver | None]:
         """Afterwards, all gradients so far lie reduced beside the masters."""
         self._sharded.check_open()
-        driver = self._sharded.driver
+        driver, module = self._sharded.driver, as_module(engine.module)
         if engine.optimizer is None:
             self._sharded.meet(call)
-            return Live(engine.module, self._sharded, None, None), None
+            return Live(module, self._sharded, None, None), None
         if not isinstance(driver, BackwardDriver):
             raise UsageError(f"{call} needs the optimizer's state, which destroy has freed")
         engine.optimizer.meet(call)
         precision = Precision.from_config(self._config, engine.device)
         moments = (precision.moments or torch.float32) if precision.half_masters else None
         return Live(
-            engine.module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, engine.optimizer.rows, moments
+            module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, engine.optimizer.rows, moments
         ), driver

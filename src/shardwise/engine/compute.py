@@ -6,25 +6,26 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardwise.config.schema import Config
 from shardwise.platforms.pytorch import graph
-from shardwise.platforms.seam import Platform
+from shardwise.platforms.seam import Framework
 from shardwise.precision import cpu_matmul
-from shardwise.precision.casting import ChosenInputs, cast_floating
+from shardwise.precision.casting import ChosenInputs
 from shardwise.precision.policy import Precision, kept_in_fp32
 
 
 class Compute:
     def __init__(
         self,
-        model: nn.Module,
+        platform: Framework,
         config: Config,
         precision: Precision,
         device: torch.device,
         inputs_to_half: Sequence[int | str],
     ) -> None:
+        model = platform.module
+        self._platform = platform
         self.kept_in_fp32 = kept_in_fp32(model, config, precision.half)
         self._precision = precision
         self._device = device
@@ -38,7 +39,8 @@ class Compute:
         on = half and device.type == "cpu" and (cpu_matmul.cpu_is_slow_in(half) if wanted == "auto" else wanted)
         self._multiplied_in_fp32 = half if on else None
 
-    def install(self, model: nn.Module, platform: Platform) -> None:
+    def install(self) -> None:
+        platform, model = self._platform, self._platform.module
         for module in self.kept_in_fp32.modules:
             platform.wrap(module, "forward", self._in_fp32)
         for method in ("forward", "generate"):
@@ -46,10 +48,11 @@ class Compute:
                 platform.wrap(model, method, self._with_fp32_matmul)
 
     def cast_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        cast = self._platform.cast
         if self._input_dtype and self._cast_all:
-            return cast_floating(args, self._input_dtype), cast_floating(kwargs, self._input_dtype)
+            return cast(args, self._input_dtype), cast(kwargs, self._input_dtype)
         if self._input_dtype and self._chosen:
-            return self._chosen.cast(args, kwargs, self._input_dtype)
+            return self._chosen.cast(args, kwargs, self._input_dtype, cast)
         return args, kwargs
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -62,8 +65,8 @@ class Compute:
 
     def _in_fp32(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self._precision.half
-        output = forward(*cast_floating(args, torch.float32), **cast_floating(kwargs, torch.float32))
-        return cast_floating(output, self._precision.half)
+        cast = self._platform.cast
+        return cast(forward(*cast(args, torch.float32), **cast(kwargs, torch.float32)), self._precision.half)
 
     def _with_fp32_matmul(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self._multiplied_in_fp32

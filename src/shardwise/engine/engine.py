@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -24,8 +24,11 @@ from shardwise.engine.compute import Compute
 from shardwise.engine.reports import Reports
 from shardwise.errors import UsageError
 from shardwise.optim.sharded import FLUSH, STEP, ShardedOptimizer
+from shardwise.platforms.choice import as_module
 from shardwise.sharding.model import ShardedModel
 from shardwise.state.dicts import full_state_dict
+
+T = TypeVar("T")
 
 
 class Engine(nn.Module):
@@ -43,6 +46,7 @@ class Engine(nn.Module):
     ) -> None:
         super().__init__()
         self.module = module
+        self._modules["module"] = as_module(module)  # what `train`, `parameters` and `state_dict` reach
         self.optimizer = optimizer
         self.basic_optimizer: Optimizer | None = optimizer.optimizer if optimizer else None
         self.lr_scheduler: Any = None
@@ -67,7 +71,7 @@ class Engine(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            value = getattr(super().__getattr__("module"), name)
+            value = getattr(vars(self).get("module", super().__getattr__("module")), name)
         if inspect.ismethod(inspect.unwrap(value, stop=inspect.ismethod) if callable(value) else value):
             return functools.wraps(value)(functools.partial(self._run_method, value))
         return value
@@ -95,6 +99,15 @@ class Engine(nn.Module):
         with self._sharded.timeline.phase("backward"), self._compute.matmul():
             driver.run(loss, retain_graph, scale_wrt_gas, None if weight is None else float(weight))
         return loss / self._batch.accumulation if scale_wrt_gas else loss
+
+    def forward_backward(self, loss_of: Callable[..., T], /, *args: Any, weight: Any = None, **kwargs: Any) -> T:
+        """Call `loss_of(*args, **kwargs)`, run `backward` from its result, and return that result as it is.
+
+        The result is the loss, or a tuple that starts with it. This is the only way to train a MindSpore Cell.
+        """
+        forward = functools.partial(loss_of, *args, **kwargs)
+        weight = None if weight is None else float(weight)
+        return self._training().run_with_forward(forward, weight, self._compute.matmul)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call after every micro-batch. At the end of a window it updates, unless gradients overflowed on any rank."""

@@ -7,7 +7,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
@@ -29,7 +28,8 @@ from shardwise.engine.shard import shard_model, storage_for, with_offload
 from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.sharded import ShardedOptimizer
-from shardwise.platforms.pytorch.platform import describe, model_facts
+from shardwise.platforms.choice import platform_for
+from shardwise.platforms.pytorch.platform import model_facts
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.precision.policy import Precision
 from shardwise.sharding.layout import placement_for
@@ -40,7 +40,7 @@ _MONITORS = {"tensorboard", "csv_monitor", "wandb"}  # some scripts switch them 
 
 def initialize(
     args: Any = None,
-    model: nn.Module | None = None,
+    model: Any = None,
     optimizer: Optimizer | Callable[..., Optimizer] | None = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Dataset[Any] | None = None,
@@ -63,8 +63,11 @@ def initialize(
     `inputs_to_half` names the positions and keywords of `forward` to cast to the model's dtype.
     `weights` is a safetensors file, or a folder of them, from which each rank reads only its shards.
     """
-    if not isinstance(model, nn.Module) or isinstance(model, Engine):
-        raise ConfigError(f"initialize needs model=<a torch.nn.Module>, not {type(model).__name__}")
+    platform = None if isinstance(model, Engine) else platform_for(model)
+    if platform is None:
+        raise ConfigError(f"initialize needs model=<a torch.nn.Module> or a MindSpore Cell, not {type(model).__name__}")
+    given, model = model, platform.module
+    optimizer, model_parameters, lr_scheduler = map(platform.to_torch, (optimizer, model_parameters, lr_scheduler))
     if mpu is not None or mesh_param is not None:
         raise ConfigError("mpu and mesh_param ask for tensor or sequence parallelism, which Shardwise lacks")
     raw_config = read_config(_the_one_config(args, config, config_params), allow_repeats=True)
@@ -75,18 +78,20 @@ def initialize(
     batch = solve_batch_sizes(settings, dist.get_world_size())
     placement = placement_for(settings.zero_optimization, dist.get_world_size())
     device = compute_device(model.parameters())
+    settings = platform.admit(settings, device)
     precision = Precision.from_config(settings, device)
-    compute = Compute(model, settings, precision, device, inputs_to_half or settings.shardwise.inputs_to_half)
+    compute = Compute(platform, settings, precision, device, inputs_to_half or settings.shardwise.inputs_to_half)
     recomputation = Recomputation(model, settings)
     prepare_reports(settings)
     loader = None
     if training_data is not None:
-        loader = EpochLoader(training_data, batch.micro, collate_fn, drop_last=settings.dataloader_drop_last)
+        collate = collate_fn or platform.collate
+        loader = EpochLoader(training_data, batch.micro, collate, drop_last=settings.dataloader_drop_last)
 
     inner = choose_optimizer(optimizer, model_parameters, model, settings)
     trained = trained_parameters(inner, model) if inner else set()
     scheduler = choose_scheduler(lr_scheduler, inner, settings)
-    root, parameters = describe(model, lambda tensor: id(tensor) in trained)
+    root, parameters = platform.describe(lambda tensor: id(tensor) in trained)
     plans = plan_units(root, placement, settings.zero_optimization)
     offload = OffloadPlan(settings.zero_optimization, device)
     storage = with_offload(
@@ -102,15 +107,15 @@ def initialize(
 
     # Nothing above has changed the model, so after an error there it is as the caller made it.
     values = InitialValues(model, device, weights)
-    sharded = shard_model(model, plans, storage, offload, settings, groups, agreement, values)
-    compute.install(model, sharded.platform)
-    recomputation.install(model, sharded.platform)
+    sharded = shard_model(platform, plans, storage, offload, settings, groups, agreement, values)
+    compute.install()
+    recomputation.install(model, platform)
     outer = None
     if inner and rule:
         scaler = LossScaler.from_config(settings.fp16) if precision.needs_loss_scaling else LossScaler()
         outer = ShardedOptimizer(inner, sharded, rule, offload, scaler, settings)
-        sharded.platform.wrap(model, "zero_grad", functools.partial(_zero_grad, outer))
-    engine = Engine(model, sharded, outer, compute, raw_config, settings, batch)
+        platform.wrap(model, "zero_grad", functools.partial(_zero_grad, outer))
+    engine = Engine(given, sharded, outer, compute, raw_config, settings, batch)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
     if (options := settings.compile.options) is not None:
         engine.compile(compile_kwargs=options)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
 
 from shardwise.comm.agreement import Agreement
 from shardwise.comm.groups import Groups
@@ -56,7 +55,7 @@ def with_offload(
 
 
 def shard_model(
-    model: nn.Module,
+    platform: TorchPlatform,
     plans: Sequence[UnitPlan],
     storage: Mapping[Parameter, Storage],
     offload: OffloadPlan,
@@ -71,7 +70,6 @@ def shard_model(
         units.append(Unit(plan, storage, lambda link: values.of(link.tensor), device))
         offload.check(agreement.share_json)
     values.place_buffers(dtype_named(config.data_types.buffer_dtype))
-    platform = TorchPlatform(model)
     budgets = Budgets(
         int(zero.stage3_prefetch_bucket_size), int(zero.stage3_max_live_parameters), int(zero.stage3_max_reuse_distance)
     )

@@ -1,4 +1,4 @@
-"""What sharding needs from a model. Buffers, collectives and optimizers are torch's, whatever the framework."""
+"""What Shardwise needs from a model. Buffers, collectives and optimizers are torch's, whatever the framework."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch import nn
+
+from shardwise.config.schema import Config
 
 
 class Parameter(Protocol):
@@ -49,6 +52,8 @@ class ModuleNode:
 
 
 class Platform(Protocol):
+    """What sharding asks."""
+
     def report_to(self, owner: Any) -> None:
         """Name the `ShardedModel` whose scheduler hears of forwards and backwards."""
 
@@ -68,3 +73,27 @@ class Platform(Protocol):
     def compile(self, options: dict[str, Any]) -> None: ...
 
     def unhook(self) -> None: ...
+
+
+class Framework(Platform, Protocol):
+    """What the engine asks besides."""
+
+    module: nn.Module
+    """The model as optimizers and checkpoints see it: a torch model itself, and any other through a mirror."""
+
+    def admit(self, config: Config, device: torch.device) -> Config:
+        """Refuse what cannot work, and return the config that takes effect."""
+
+    def describe(self, is_trained: Callable[[nn.Parameter], bool]) -> tuple[ModuleNode, Sequence[Any]]:
+        """The tree of `module`, and its parameters."""
+
+    def to_torch(self, value: Any) -> Any:
+        """A loss, or an argument of `initialize`, in terms of `module`."""
+
+    def collate(self, samples: list[Any]) -> Any: ...
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Any:
+        """The floating tensors in it, however nested."""
+
+    def differentiate(self, loss_of: Callable[[], Any], *, retain_graph: bool) -> None:
+        """Call it, and run backward from the loss that it returns, unless that is None."""

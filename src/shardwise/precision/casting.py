@@ -12,23 +12,33 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise.errors import ConfigError
 
+Convert = Callable[[Any], Any]
+
 
 def cast_floating(value: Any, dtype: torch.dtype) -> Any:
+    return map_leaves(value, lambda leaf: _cast_leaf(leaf, dtype))
+
+
+def map_leaves(value: Any, convert: Convert) -> Any:
     """Containers are copied if anything in them changes, and are otherwise returned as they are."""
-    if isinstance(value, torch.Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
     if isinstance(value, list | tuple):
-        return _cast_sequence(value, dtype)
+        return _map_sequence(value, convert)
     if isinstance(value, Mapping):
-        return _cast_mapping(value, dtype)
+        return _map_mapping(value, convert)
     if isinstance(value, type | nn.Module):
         return value
-    if dataclasses.is_dataclass(value):
-        changes = _changes({f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}, dtype)
+    if not isinstance(value, torch.Tensor) and dataclasses.is_dataclass(value):
+        changes = _changes({f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}, convert)
         duplicate = copy.copy(value) if changes else value
         for name, item in changes.items():
             object.__setattr__(duplicate, name, item)  # frozen ones too, and without running __post_init__ again
         return duplicate
+    return convert(value)
+
+
+def _cast_leaf(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype) if value.is_floating_point() else value
     if callable(getattr(value, "to", None)):
         with _IntegersKeepTheirDtype():
             duplicate = _copy_with_own_containers(value)
@@ -37,12 +47,12 @@ def cast_floating(value: Any, dtype: torch.dtype) -> Any:
     return value
 
 
-def _changes(items: Mapping[Any, Any], dtype: torch.dtype) -> dict[Any, Any]:
-    return {key: cast for key, item in items.items() if (cast := cast_floating(item, dtype)) is not item}
+def _changes(items: Mapping[Any, Any], convert: Convert) -> dict[Any, Any]:
+    return {key: new for key, item in items.items() if (new := map_leaves(item, convert)) is not item}
 
 
-def _cast_sequence(value: list[Any] | tuple[Any, ...], dtype: torch.dtype) -> Any:
-    changes = _changes(dict(enumerate(value)), dtype)
+def _map_sequence(value: list[Any] | tuple[Any, ...], convert: Convert) -> Any:
+    changes = _changes(dict(enumerate(value)), convert)
     if not changes:
         return value
     items = [changes.get(place, item) for place, item in enumerate(value)]
@@ -53,8 +63,8 @@ def _cast_sequence(value: list[Any] | tuple[Any, ...], dtype: torch.dtype) -> An
     return getattr(type(value), "_make", type(value))(items)
 
 
-def _cast_mapping(value: Mapping[Any, Any], dtype: torch.dtype) -> Any:
-    changes = _changes(value, dtype)
+def _map_mapping(value: Mapping[Any, Any], convert: Convert) -> Any:
+    changes = _changes(value, convert)
     if not changes:
         return value
     if not isinstance(value, MutableMapping):
@@ -101,9 +111,13 @@ class ChosenInputs:
         self._keys = {*chosen, *(key for pair in enumerate(positional) if set(pair) & set(chosen) for key in pair)}
 
     def cast(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        dtype: torch.dtype,
+        cast: Callable[..., Any] = cast_floating,
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return (
-            tuple(cast_floating(value, dtype) if key in self._keys else value for key, value in enumerate(args)),
-            {key: cast_floating(value, dtype) if key in self._keys else value for key, value in kwargs.items()},
+            tuple(cast(value, dtype) if key in self._keys else value for key, value in enumerate(args)),
+            {key: cast(value, dtype) if key in self._keys else value for key, value in kwargs.items()},
         )

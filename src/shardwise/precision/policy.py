@@ -10,6 +10,9 @@ from torch.nn.modules.batchnorm import _NormBase
 from shardwise.config.schema import Config
 from shardwise.errors import ConfigError
 
+KEEPS_STATISTICS = "_shardwise_keeps_statistics"
+"""Marks the mirror of another framework's BatchNorm."""
+
 
 def dtype_named(name: str | None) -> torch.dtype | None:
     dtype: torch.dtype | None = getattr(torch, name) if name else None
@@ -61,7 +64,7 @@ def kept_in_fp32(model: nn.Module, config: Config, half: torch.dtype | None) -> 
         return kept
     for module in model.modules():
         # Running statistics stay fp32, and the kernels want weights to match them. They accept half inputs.
-        if isinstance(module, _NormBase) and module.track_running_stats:
+        if (isinstance(module, _NormBase) and module.track_running_stats) or KEEPS_STATISTICS in vars(module):
             kept.parameters.update(map(id, module.parameters(recurse=False)))
     patterns = config.data_types.keep_in_fp32_modules
     if isinstance(patterns, str):

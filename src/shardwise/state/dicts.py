@@ -8,18 +8,19 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise.errors import UsageError
+from shardwise.platforms.choice import as_module
 from shardwise.platforms.pytorch.parameter import link_of
 
 
 def full_state_dict(
-    model: nn.Module, *, masters: bool = True, rank0_only: bool = False, exclude_frozen_parameters: bool = False
+    model: Any, *, masters: bool = True, rank0_only: bool = False, exclude_frozen_parameters: bool = False
 ) -> dict[str, Any]:
     """A copy on the CPU that the plain model can load. Tied names share one tensor. All ranks call it.
 
     With `masters`, trained weights have the precision that the optimizer keeps; without, that of the forward pass.
     With `rank0_only`, the other ranks hold one parameter at a time and return an empty dict.
     """
-    state = model.state_dict(keep_vars=True)
+    state = as_module(model).state_dict(keep_vars=True)
     links = {key: link for key, value in state.items() if isinstance(value, torch.Tensor) and (link := link_of(value))}
     for owner in dict.fromkeys(link.owner for link in links.values()):
         if masters or any(unit.transient for unit in owner.units):
@@ -38,8 +39,9 @@ def full_state_dict(
     return whole if keep else {}
 
 
-def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> None:
+def load_full_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool = True) -> None:
     """The reverse of `full_state_dict`. Masters get the values unrounded. Every rank passes the same `state`."""
+    model = as_module(model)
     current = model.state_dict(keep_vars=True)
     links = {key: link for key, value in current.items() if torch.is_tensor(value) and (link := link_of(value))}
     given = {id(current[key]) for key in current.keys() & state.keys()}  # one name of a tied weight is enough

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise.errors import UsageError
-from shardwise.platforms.pytorch import graph
 from shardwise.platforms.pytorch.parameter import TorchParameter, link_of
 
 
@@ -26,9 +25,9 @@ class GatheredParameters:
         fwd_module: nn.Module | None = None,
         enabled: bool = True,
     ) -> None:
-        tensors = [params] if params is None or isinstance(params, torch.Tensor) else list(params)
+        tensors: list[Any] = [params] if params is None or hasattr(params, "shape") else list(params)
         pairs = [(link_of(tensor), tensor) for tensor in tensors if enabled and tensor is not None]
-        if any(link and link.tensor is not tensor for link, tensor in pairs):
+        if any(link and torch.is_tensor(tensor) and link.tensor is not tensor for link, tensor in pairs):
             raise UsageError("under fully_shard, call unshard on the module, or use full_state_dict")
         self._modifier_rank = modifier_rank
         self._links: dict[Any, list[TorchParameter]] = {}
@@ -42,7 +41,7 @@ class GatheredParameters:
         for owner, links in self._links.items():
             units = self._transient_units(owner, links)
             owner.scheduler.pin(units)
-            if units and not owner.scheduler.in_forward and not graph.in_backward():
+            if units and not owner.scheduler.in_forward and not owner.platform.in_backward():
                 owner.executor.serve_others("forward")
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:

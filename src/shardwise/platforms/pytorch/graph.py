@@ -62,16 +62,16 @@ def next_node_number() -> int:
 def nodes_behind(output: Any, first_number: int) -> list[Node]:
     """The nodes at which backward enters a computation, which began when `next_node_number` was `first_number`."""
     # An in-place change of a view bypasses the view's own node, but not that of its base.
-    nodes = [part.grad_fn for tensor in _tensors(output) for part in (tensor, tensor._base) if part is not None]
+    nodes = [part.grad_fn for tensor in tensors_in(output) for part in (tensor, tensor._base) if part is not None]
     return [node for node in dict.fromkeys(nodes) if node is not None and node._sequence_nr() >= first_number]
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+def tensors_in(value: Any, kind: type = torch.Tensor) -> Iterator[Any]:
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+            yield from tensors_in(item, kind)
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
-            yield from _tensors(getattr(value, field.name, None))
+            yield from tensors_in(getattr(value, field.name, None), kind)

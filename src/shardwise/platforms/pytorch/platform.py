@@ -10,22 +10,24 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import default_collate
 
+from shardwise.config.schema import Config
 from shardwise.errors import RankLostError, RankMismatchError
 from shardwise.platforms.pytorch import graph, saved
 from shardwise.platforms.pytorch.compiled import Compiled
 from shardwise.platforms.pytorch.methods import Around, WrappedMethod, replace_innermost
 from shardwise.platforms.pytorch.parameter import TorchParameter
 from shardwise.platforms.seam import ModuleNode
+from shardwise.precision.casting import cast_floating
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def describe(model: nn.Module, is_trained: Callable[[nn.Parameter], bool]) -> tuple[ModuleNode, list[TorchParameter]]:
-    links = {
-        id(tensor): TorchParameter(name, tensor, trainable=is_trained(tensor))
-        for name, tensor in model.named_parameters()
-    }
+def describe(
+    model: nn.Module, is_trained: Callable[[nn.Parameter], bool], link: Callable[..., TorchParameter] = TorchParameter
+) -> tuple[ModuleNode, list[TorchParameter]]:
+    links = {id(tensor): link(name, tensor, trainable=is_trained(tensor)) for name, tensor in model.named_parameters()}
 
     def node(module: nn.Module, path: str) -> ModuleNode:
         return ModuleNode(
@@ -50,11 +52,34 @@ def model_facts(model: nn.Module, parameters: Sequence[TorchParameter]) -> dict[
 
 class TorchPlatform:
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self.module = model
         self._owner: Any = None
         self._wrapped: list[WrappedMethod] = []
         self._backward_open = False
         self._ending: weakref.ref[Any] | None = None
+
+    def admit(self, config: Config, device: torch.device) -> Config:
+        return config
+
+    def describe(self, is_trained: Callable[[nn.Parameter], bool]) -> tuple[ModuleNode, list[TorchParameter]]:
+        return describe(self.module, is_trained)
+
+    def to_torch(self, value: Any) -> Any:
+        return value
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return default_collate(samples)
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Any:
+        return cast_floating(value, dtype)
+
+    def differentiate(self, loss_of: Callable[[], Any], *, retain_graph: bool) -> None:
+        if (loss := loss_of()) is not None:
+            loss.backward(retain_graph=retain_graph)
+
+    def in_backward(self) -> bool:
+        return graph.in_backward()
 
     def profiler_range(self, label: str) -> AbstractContextManager[object]:
         return torch.profiler.record_function(label) if graph.is_profiled() else contextlib.nullcontext()
@@ -64,7 +89,7 @@ class TorchPlatform:
 
     def watch_generation(self) -> None:
         """A rank that stops generating early has to go on serving the others until they stop too."""
-        for module in self._model.modules():
+        for module in self.module.modules():
             if callable(getattr(type(module), "generate", None)):
                 self.wrap(module, "generate", functools.partial(self.visit, None))
 
@@ -81,7 +106,7 @@ class TorchPlatform:
             return holder.forward
 
         hooked = {module for unit in self._owner.units for module in unit.modules}
-        for module in hooked or {self._model}:
+        for module in hooked or {self.module}:
             if hooked.isdisjoint(inner for inner in module.modules() if inner is not module):
                 replace_innermost(module, "forward", compiled)
 
@@ -92,21 +117,17 @@ class TorchPlatform:
     @graph.never_compiled
     def visit(self, unit: int | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scheduler = self._owner.scheduler
-        recomputing = graph.in_backward()
+        recomputing = self.in_backward()
         if recomputing:
             self.backward_is_running()
         else:
             self.recover()
         with graph.unobserved():
             visit = scheduler.before_forward(unit, recomputing=recomputing)
-        entries = []
         try:
             with graph.unobserved():
                 scheduler.unshard_for_forward(visit)
-            first_number = graph.next_node_number()
-            with self._saving_weights_by_reference():
-                output = method(*args, **kwargs)
-            entries = graph.nodes_behind(output, first_number)
+            output, entries = self._record(method, args, kwargs)
         except BaseException as error:
             with graph.unobserved(), contextlib.suppress(RankLostError):
                 scheduler.after_forward(visit, backward_follows=False, serve_others=_others_can_go_on(error))
@@ -160,6 +181,15 @@ class TorchPlatform:
         with graph.unobserved():
             self.backward_is_running()
             self._owner.scheduler.before_backward(visit)
+
+    def _record(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[Any]]:
+        """Its output, and the nodes at which backward will enter it."""
+        first_number = graph.next_node_number()
+        with self._saving_weights_by_reference():
+            output = method(*args, **kwargs)
+        return output, graph.nodes_behind(output, first_number)
 
     @staticmethod
     def _saving_weights_by_reference() -> AbstractContextManager[None]:

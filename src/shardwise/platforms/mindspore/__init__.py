@@ -1,0 +1,1 @@
+"""MindSpore Cells, in PyNative mode on CPUs."""

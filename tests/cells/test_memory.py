@@ -1,0 +1,39 @@
+"""Resident memory, as the system counts it."""
+
+import re
+from pathlib import Path
+
+import torch.distributed as dist
+from ranks import run_ranks
+
+from cells.plain import Transformer, engine_for, seeded, token_loss
+
+
+def _megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def _peaks(stage, width, depth, marks):
+    """The size of the weights, and the peak of each stretch of steps."""
+    engine = engine_for(seeded(Transformer, width, depth), stage, "AdamW")
+    peaks = []
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    for step in range(max(marks)):
+        engine.forward_backward(token_loss, engine, dist.get_rank(), step)
+        engine.step()
+        if step + 1 in marks:
+            peaks.append(_megabytes("VmHWM"))
+    return sum(weight.size for weight in engine.get_parameters()) * 4 / 2**20, peaks
+
+
+def test_stage_3_peaks_below_stage_0():
+    (weights, [whole]), (_, [sharded]) = (run_ranks(2, _peaks, stage, 512, 12, [3])[0] for stage in (0, 3))
+    print(f"weights {weights:.0f} MB; peak {whole:.0f} MB at stage 0 and {sharded:.0f} MB at stage 3")
+    # Weights, gradients and two moments are halved. Were any of the four left whole, this would fail.
+    assert whole - sharded > 1.5 * weights
+
+
+def test_stage_3_stays_flat_over_200_steps():
+    for weights, (early, late) in run_ranks(2, _peaks, 3, 192, 2, [20, 200]):
+        print(f"weights {weights:.1f} MB; peak {early:.1f} MB after 20 steps and {late:.1f} MB after 200")
+        assert late - early < weights  # a leak of one part in 180 of the weights at each step would fail
