@@ -3,15 +3,32 @@
 import contextlib
 import io
 import json
+import os
+import random
 import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from test_any_model import random_case
+from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twin import Mlp, config_for, engine_for, gathered_units, plain_loss, profiled_ranges, seeded, train_step
+from twin import (
+    Mlp,
+    Twin,
+    assert_trains_like_twin,
+    at_every_stage,
+    config_for,
+    engine_for,
+    gathered_units,
+    inputs,
+    plain_loss,
+    profiled_ranges,
+    seeded,
+    train_step,
+)
 
 from shardwise.comm.groups import Groups
 from shardwise.comm.pool import BufferPool, has_views
@@ -109,6 +126,95 @@ def test_a_steady_step_allocates_no_buffer_and_returns_all(stage):
     run_ranks(2, _buffers_are_reused, stage)
 
 
+def _tiny_layers():
+    def loss_of(model, rank, batch):
+        pick, x = random.Random(10 * batch + rank), model.first(inputs(rank, batch))
+        for block in pick.choices(model.blocks, k=30):
+            way = pick.choice([None, False, True])
+            x = x + (block(x) if way is None else checkpoint(block, x, use_reentrant=way)) / 10
+        return model.last(x).square().mean()
+
+    def shuffled(model, rank, batch):
+        return (model(inputs(rank, batch), random.Random(10 * batch + rank).sample(range(96), 40)) / 50).square().mean()
+
+    assert_trains_like_twin(seeded(Mlp, depth=96), config_for(3, 2), shuffled)
+    assert_trains_like_twin(seeded(Mlp, depth=96), config_for(3), lambda m, *a: loss_of(getattr(m, "module", m), *a))
+    engine = engine_for(seeded(Mlp, depth=96), config_for(3))
+    train_step(engine, plain_loss, 0)
+    ranges = profiled_ranges(lambda: train_step(engine, plain_loss, 1))
+    return [sum(name.startswith(kind) for name in ranges) for kind in ("pre_forward prefetch", "reshard", "reduce")]
+
+
+def test_tiny_layers_share_their_gathers():
+    gathers, reshards, reductions = run_ranks(2, _tiny_layers)[0]
+    assert gathers == reductions == 25
+    assert reshards == 2 * gathers - 1
+
+
+class SharedGradient(nn.Module):
+    """Autograd hands both tables the same memory as their gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(4, 12) for _ in range(2))
+
+    def forward(self, scale):
+        return ((self.tables[0].weight.view(-1) + self.tables[1].weight.view(-1)) * scale).sin().sum()
+
+
+def _gradients_sent_uncopied(stage):
+    def loss_of(model, rank, batch):
+        return model(1.0 + rank + batch / 4)
+
+    config = config_for(stage, 2, {"reduce_bucket_size": 1})
+    engine = engine_for(seeded(SharedGradient), config)
+    twin = Twin(seeded(SharedGradient))
+    for tensor in twin.model.parameters():
+        tensor.grad = torch.zeros_like(tensor)  # or it would add to the shared memory twice
+    for batch in range(2):
+        train_step(engine, loss_of, batch)
+    twin.step(loss_of, range(2))
+    twin.assert_matches(engine)
+    assert engine._sharded.groups.pool._lent_bytes == 0
+
+
+def test_a_gradient_that_fills_its_buffer_is_only_read():
+    at_every_stage(_gradients_sent_uncopied)
+
+
+def _large_table(stage):
+    def loss_of(model, rank, batch):
+        return model(torch.tensor([rank, batch, 4100])).square().mean()
+
+    def build():
+        return nn.Sequential(nn.Sequential(nn.Embedding(4101, 1024), nn.Linear(1024, 1024)), nn.Linear(1024, 5200))
+
+    engine, _ = assert_trains_like_twin(seeded(build), config_for(stage), loss_of, steps=2)
+    sizes = [size for size, _ in engine._sharded.groups.pool._idle]
+    assert ["0.0.weight"] in [[p.name for p in buffer.parameters] for buffer in engine._sharded.buffers]
+    return sizes
+
+
+def test_a_large_table_has_no_second_gradient_buffer():
+    assert 4101 * 1024 not in run_ranks(2, _large_table, 2)[0]
+
+
+def _network_threads():
+    def policies():
+        tasks = Path("/proc/self/task").iterdir()
+        return {task.name: os.sched_getscheduler(int(task.name)) for task in tasks}
+
+    before = policies()
+    engine_for(seeded(Mlp), config_for(3))
+    after = policies()
+    assert all(after.get(task, policy) == policy for task, policy in before.items())
+    return list(after.values()).count(os.SCHED_BATCH)
+
+
+def test_only_our_own_network_threads_are_made_patient():
+    assert run_ranks(2, _network_threads) == [3, 3]
+
+
 class LateTransport:
     """As on a GPU's side stream, the result appears only when it is waited for, and the input is in use until then."""
 
@@ -130,7 +236,6 @@ class LateTransport:
         _poison(mean)
         yield
         assert torch.equal(_bits(full), _bits(sent)), "changed while in flight"
-        _poison(full)
         mean.copy_(result)
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from shardwise.comm.agreement import Agreement, Parties
 from shardwise.comm.pool import BufferPool
+from shardwise.comm.threads import patient_network_threads
 from shardwise.comm.transport import CollectiveTransport, PeerTransport, Transport
 
 Purpose = Literal["agree", "gather", "reduce"]
@@ -54,7 +55,8 @@ class Groups:
         if key not in self._connections.groups:
             # Connecting must not be cut short by a timeout that was chosen to catch stalls.
             timeout = max(self._timeout, timedelta(minutes=2)) if on_cpu else self._timeout
-            group, _ = dist.new_subgroups_by_enumeration(teams, timeout, "gloo" if on_cpu else None)
+            with patient_network_threads():
+                group, _ = dist.new_subgroups_by_enumeration(teams, timeout, "gloo" if on_cpu else None)
             self._connections.groups[key] = group, itertools.count()
         group, tags = self._connections.groups[key]
         return PeerTransport(group, tags, self.pool, self._timeout) if on_cpu else CollectiveTransport(group)

@@ -35,7 +35,7 @@ class Transport(Protocol):
         """Fill the other ranks' ranges of `full`. Yields exactly once."""
 
     def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
-        """Write the mean over ranks of this rank's range to `mean`. The contents of `full` are used up."""
+        """Write the mean over ranks of this rank's range to `mean`. `full` is only read."""
 
 
 def own_range(full: torch.Tensor, transport: Transport) -> torch.Tensor:
@@ -124,7 +124,7 @@ class CollectiveTransport:
         # In fp16, dividing before the sum underflows and dividing after it overflows. Do half of each.
         early = 2 ** math.ceil(math.log2(self.size) / 2) if full.dtype == torch.float16 else 1
         if early > 1:
-            full /= early
+            full = full / early
         total = mean if mean.dtype == full.dtype else torch.empty_like(mean, dtype=full.dtype)
         work = _reduce_scatter(total, full, group=self._group, async_op=True)
         yield

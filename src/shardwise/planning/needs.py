@@ -16,7 +16,7 @@ from shardwise.planning.models import Outline
 from shardwise.platforms.pytorch.platform import describe
 from shardwise.precision.policy import Precision, kept_in_fp32
 from shardwise.sharding.layout import Axis, FlatLayout, Placement, lay_out, placement_for
-from shardwise.sharding.partition import plan_units
+from shardwise.sharding.partition import plan_buffers, plan_units
 from shardwise.sharding.storage import Storage
 from shardwise.sharding.weights import FlatWeights
 
@@ -121,13 +121,11 @@ def _units(job: Job, config: Config, precision: Precision, offload: OffloadPlan)
     plans = plan_units(root, placement_for(zero, job.ranks), zero)
     storage_of = with_offload(plans, {p: storage_for(p, precision, kept, _DEVICE) for p in parameters}, offload)
     for plan in plans:
-        shapes: dict[Storage, list[tuple[int, ...]]] = {}
-        for parameter in plan.parameters:
-            shapes.setdefault(storage_of[parameter], []).append(parameter.shape)
+        shapes = [(storage, [p.shape for p in members]) for storage, members in plan_buffers(plan, storage_of)]
         placements = {True: plan.placement, False: plan.placement.without_state()}
         yield [
             _Buffer(storage, placements[storage.trainable], lay_out(members, placements[storage.trainable], 0))
-            for storage, members in shapes.items()
+            for storage, members in shapes
         ]
 
 

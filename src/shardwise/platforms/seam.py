@@ -20,7 +20,7 @@ class Parameter(Protocol):
     trainable: bool
 
     def attach(self, owner: Any, on_gradient: Callable[[torch.Tensor], None]) -> None:
-        """Hand each gradient to `on_gradient`, and keep none. The parameter has been bound or put to rest."""
+        """Give each gradient away to `on_gradient`, which may keep it. The parameter is bound, or at rest."""
 
     def bind(self, view: torch.Tensor) -> None:
         """Make the model compute with this memory."""

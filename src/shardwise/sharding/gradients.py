@@ -30,6 +30,8 @@ class FlatGradients:
         self._replicas = groups.transport("reduce", placement.teams("replicas"))
         self._local: torch.Tensor | None = None
         self._in_local: set[int] = set()
+        self._local_is_borrowed = False
+        """It is then the framework's own tensor, which is only read."""
         self.reduced: torch.Tensor | None = None
         """This rank's range, averaged over the ranks that have been heard from."""
         self.used: set[int] = set()
@@ -50,15 +52,16 @@ class FlatGradients:
             torch.cuda.current_stream().synchronize()
 
     def add(self, index: int, gradient: torch.Tensor, factor: float) -> None:
-        if self._local is None:
-            self._local = self._take(len(self._layout.whole), self._dtype)
-        target = self._local[self._layout.slots[index].within(self._layout.whole)].view(gradient.shape)
-        if index in self._in_local:
-            target.add_(gradient, alpha=factor)
+        if self._local is None and factor == 1 and self._can_be_sent_as_it_is(gradient):
+            self._local, self._local_is_borrowed = gradient.view(-1), True
         else:
-            target.copy_(gradient)
-            if factor != 1:
-                target.mul_(factor)
+            target = self._writable_local()[self._layout.slots[index].within(self._layout.whole)].view(gradient.shape)
+            if index in self._in_local:
+                target.add_(gradient, alpha=factor)
+            else:
+                target.copy_(gradient)
+                if factor != 1:
+                    target.mul_(factor)
         self._in_local.add(index)
         self.used.add(index)
 
@@ -68,13 +71,15 @@ class FlatGradients:
         for index, slot in enumerate(self._layout.slots):
             if index not in self._in_local:
                 buffer[slot.within(self._layout.whole)].zero_()
-        self._local, self._in_local = None, set()
+        borrowed = buffer if self._local_is_borrowed else None
+        self._local, self._in_local, self._local_is_borrowed = None, set(), False
         self.replicas_differ = self._replicas is not None
         for transport in self._scatter_over:
             buffer = self._converted(buffer, self._wire_dtype)
             mean = self._take(buffer.numel() // transport.size, self._dtype)
             yield from transport.reduce_scatter(buffer, mean)
-            self._pool.give_back(buffer)
+            if buffer is not borrowed:
+                self._pool.give_back(buffer)
             buffer = mean
         self._accumulate(buffer)
 
@@ -100,12 +105,23 @@ class FlatGradients:
         self.used.add(index)
 
     def clear(self) -> None:
-        for buffer in (self._local, self.reduced):
+        for buffer in (None if self._local_is_borrowed else self._local, self.reduced):
             if buffer is not None:
                 self._give_back(buffer)
         self._local = self.reduced = None
         self._in_local, self.used = set(), set()
-        self.replicas_differ = False
+        self.replicas_differ = self._local_is_borrowed = False
+
+    def _can_be_sent_as_it_is(self, gradient: torch.Tensor) -> bool:
+        fills_buffer = gradient.numel() == len(self._layout.whole) and gradient.is_contiguous()
+        return fills_buffer and bool(self._scatter_over) and gradient.dtype == self._dtype == self._wire_dtype
+
+    def _writable_local(self) -> torch.Tensor:
+        if self._local is None:
+            self._local = self._take(len(self._layout.whole), self._dtype)
+        elif self._local_is_borrowed:
+            self._local, self._local_is_borrowed = self._take(len(self._local), self._dtype).copy_(self._local), False
+        return self._local
 
     def _take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         return self._pool.take(numel, dtype, self._device)

@@ -206,4 +206,5 @@ def _policy(unit: Unit) -> UnitPolicy:
         size=unit.size,
         transient=unit.transient,
         gradient_count=sum(len(buffer.parameters) for buffer in unit.buffers if buffer.storage.trainable),
+        has_several_modules=len(unit.modules) > 1,
     )

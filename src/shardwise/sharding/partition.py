@@ -2,17 +2,21 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardwise.config.schema import Zero
 from shardwise.platforms.seam import ModuleNode, Parameter
 from shardwise.sharding.layout import Placement
+from shardwise.sharding.storage import Storage
 
 _LARGEST_UNIT = 1 << 28
 # Small units share a reduction up to this many elements. Larger buckets would only delay the overlap with backward.
 _LARGEST_BUCKET = 1 << 22
+# Below this many elements, a gather costs little more than its messages' latency.
+_WORTH_A_GATHER = 1 << 18
+_FEWEST_UNITS = 24
 
 
 @dataclass
@@ -40,7 +44,30 @@ def plan_units(root: ModuleNode, placement: Placement, zero: Zero) -> list[UnitP
                 filled = 0
             buckets[-1].parameters += resident
             filled += _size(resident)
-    return transient + buckets
+    return [*transient[:1], *_join_tiny(transient[1:]), *buckets]
+
+
+def plan_buffers(plan: UnitPlan, storage_of: Mapping[Any, Storage]) -> list[tuple[Storage, list[Parameter]]]:
+    """One for each kind of parameter. One that dwarfs the rest stands alone, so that its gradient needs no copy."""
+    large = max(_LARGEST_BUCKET, _size(plan.parameters) // 2)
+    kinds: dict[tuple[Storage, bool], list[Parameter]] = {}
+    for parameter in plan.parameters:
+        kinds.setdefault((storage_of[parameter], _size([parameter]) > large), []).append(parameter)
+    return [(storage, parameters) for (storage, _), parameters in kinds.items()]
+
+
+def _join_tiny(plans: Sequence[UnitPlan]) -> list[UnitPlan]:
+    """Neighbours share a unit while it stays small, both in itself and beside the model."""
+    limit = min(_WORTH_A_GATHER, sum(_size(plan.parameters) for plan in plans) // _FEWEST_UNITS)
+    joined, filled = list[UnitPlan](), 0
+    for plan in plans:
+        if not joined or filled + _size(plan.parameters) > limit:
+            joined.append(UnitPlan(plan.name, plan.placement))
+            filled = 0
+        joined[-1].parameters += plan.parameters
+        joined[-1].modules = [*joined[-1].modules, *plan.modules]
+        filled += _size(plan.parameters)
+    return joined
 
 
 def _size(parameters: Sequence[Parameter]) -> int:

@@ -38,6 +38,7 @@ class UnitPolicy:
     size: int
     transient: bool
     gradient_count: int
+    has_several_modules: bool = False
     reshard_after_forward: bool | None = None
     """None leaves it to the reuse distance."""
     forward_prefetch: Sequence[int] | None = None
@@ -120,6 +121,8 @@ class Scheduler:
                     self._keep(visit.unit)
             elif backward_follows and self._worth_keeping(visit.unit, outermost):
                 self._keep(visit.unit)
+            elif self.policies[visit.unit].has_several_modules and visit.unit not in self._predicted:
+                self._predicted.append(visit.unit)  # another of them is likely to run next
             self._release([visit.unit])
             if not visit.recomputed:
                 self._forward_order.leave(visit.unit)

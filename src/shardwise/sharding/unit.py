@@ -13,7 +13,7 @@ from shardwise.platforms.seam import Parameter
 from shardwise.sharding.gradients import FlatGradients
 from shardwise.sharding.heap import release_freed_pages
 from shardwise.sharding.layout import Placement, lay_out
-from shardwise.sharding.partition import UnitPlan
+from shardwise.sharding.partition import UnitPlan, plan_buffers
 from shardwise.sharding.storage import Storage
 from shardwise.sharding.weights import FlatWeights
 
@@ -36,7 +36,8 @@ class FlatBuffer:
     def view(self, index: int) -> torch.Tensor:
         """One parameter's full weights."""
         assert self.full is not None
-        return self.full[self.layout.slots[index].within(self.layout.whole)].view(self.parameters[index].shape)
+        slot = self.layout.slots[index]
+        return self.full[slot.start : slot.stop].view(self.parameters[index].shape)
 
     def owned(self, index: int, state: torch.Tensor) -> torch.Tensor:
         """One parameter's part of this rank's masters or gradients: flat, unless state is not cut at all."""
@@ -60,10 +61,7 @@ class Unit:
         self._gathers: list[Transfer] = []
         self.bound = False
         self._lent_for_writing = False
-        kinds: dict[Storage, list[Parameter]] = {}
-        for parameter in plan.parameters:
-            kinds.setdefault(storage_of[parameter], []).append(parameter)
-        self.buffers = [FlatBuffer(parameters, storage, plan.placement) for storage, parameters in kinds.items()]
+        self.buffers = [FlatBuffer(members, kind, plan.placement) for kind, members in plan_buffers(plan, storage_of)]
         for buffer in self.buffers:
             for index, parameter in enumerate(buffer.parameters):
                 buffer.weights.write(index, value_of(parameter))
