@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import slow_link
 import torch
 import torch.distributed as dist
 from jobs import Job
@@ -23,15 +24,22 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-prefetch": {"zero_optimization": {"stage3_prefetch_bucket_size": 0}},
     "disk": {"zero_optimization": {"offload_optimizer": _DISK, "offload_param": _DISK}},
 }
+PATCHES = {"slow-link": slow_link.slow_down, "prefetch-first": slow_link.prefetch_first}
 
 
 def prepare(engine: str, model: nn.Module, job: Job, precision: str, device: torch.device) -> Step:
-    """`engine` is floor, ddp, fsdp2, deepspeed-STAGE or shardwise-STAGE, the last with an optional +VARIANT."""
-    name, _, variant = engine.partition("+")
+    """`engine` is floor, ddp, fsdp2, deepspeed-STAGE or shardwise-STAGE, the last with any number of +VARIANT."""
+    name, *variants = engine.split("+")
     kind, _, stage = name.partition("-")
     dtype = DTYPES[precision]
     if kind == "shardwise":
-        return _engine_step(shardwise, model, _config(job, precision, int(stage), VARIANTS.get(variant, {})))
+        changes = {}
+        for variant in variants:
+            if variant in PATCHES:
+                PATCHES[variant]()
+            else:
+                changes.update(VARIANTS[variant])
+        return _engine_step(shardwise, model, _config(job, precision, int(stage), changes))
     if kind == "deepspeed":
         import deepspeed
 

@@ -37,12 +37,12 @@ def _llama() -> nn.Module:
 
 
 class Deep(nn.Module):
-    """Layers so small that only the engine's own overhead is left."""
+    """At the default width, layers are so small that only the engine's own overhead is left."""
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, depth: int, width: int = 64) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(1000, 64)
-        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(depth))
+        self.embedding = nn.Embedding(1000, width)
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
 
     def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         x = self.embedding(input_ids)
@@ -57,4 +57,7 @@ JOBS = {
     "llama": Job(_llama, lambda model: model.model.layers, 2, 64),
     "100-layers": Job(lambda: Deep(100), lambda model: model.layers, 2, 8, shard_small_parameters=True),
     "1000-layers": Job(lambda: Deep(1000), lambda model: model.layers, 2, 8, shard_small_parameters=True),
+    "20-million": Job(lambda: Deep(18, 1024), lambda model: model.layers, 2, 32),
+    "200-million": Job(lambda: Deep(189, 1024), lambda model: model.layers, 2, 32),
+    "small": Job(lambda: Deep(4, 128), lambda model: model.layers, 2, 8, shard_small_parameters=True),
 }

@@ -11,10 +11,15 @@ from typing import Any
 import torch.distributed as dist
 
 
-def memory(field: str) -> int:
+def memory(field: str, source: str = "status") -> int:
     """Bytes: VmRSS is now, and VmHWM the peak."""
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    line = next(line for line in Path("/proc/self", source).read_text().splitlines() if line.startswith(field))
     return 1024 * int(line.split()[1])
+
+
+def proportional(field: str) -> int:
+    """As PSS, which counts shared pages once among their users. The kernel keeps a peak only for RSS."""
+    return memory(field) - memory("Rss:", "smaps_rollup") + memory("Pss:", "smaps_rollup")
 
 
 def reset_peak_memory() -> None:

@@ -1,10 +1,12 @@
 """Step time and peak memory beside DeepSpeed, FSDP2 and DDP. Writes build/bench/training.json and training.png."""
 
 import argparse
+import cProfile
 import json
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 from engines import prepare
 from jobs import JOBS
-from measure import memory, on_ranks, report, reset_peak_memory
+from measure import on_ranks, proportional, report, reset_peak_memory
 
 import shardwise
 
@@ -20,14 +22,23 @@ WARM_UP, TIMED = 2, 5
 ALL = ["floor", "ddp", "fsdp2", *(f"{engine}-{stage}" for stage in (1, 2, 3) for engine in ("deepspeed", "shardwise"))]
 HALF = [engine for engine in ALL if engine != "ddp"]  # DDP keeps no masters
 STAGE_3 = ["floor", "fsdp2", "deepspeed-3", "shardwise-3"]
+SLOW_LINK = [f"shardwise-3+slow-link{more}" for more in ("", "+no-prefetch", "+prefetch-first")]
 SUITES = {
     "main": [("roberta", "fp32", ALL), ("roberta", "bf16", HALF)],
     "shapes": [("roberta-heavy", "bf16", STAGE_3), ("llama", "bf16", STAGE_3)],
     "overhead": [("100-layers", "fp32", STAGE_3), ("1000-layers", "fp32", STAGE_3)],
+    "scaling": [("20-million", "fp32", ["shardwise-3"]), ("200-million", "fp32", ["shardwise-3"])],
     "switches": [
         ("roberta", "fp16", ["shardwise-1", "shardwise-1+unfused", "shardwise-1+native-matmul"]),
-        ("roberta", "bf16", ["shardwise-3", "shardwise-3+no-prefetch", "shardwise-3+disk"]),
+        ("roberta", "bf16", ["shardwise-3", "shardwise-3+disk", *SLOW_LINK]),
     ],
+}
+# The functions, as cProfile names them, behind each part of a step's time on the CPU.
+PARTS = {
+    "messages": ("c10d.wait", "c10d.send", "c10d.recv"),
+    "copies": ("'copy_'",),
+    "averaging": ("lerp",),
+    "update": ("_adam", "_sum_of_squares"),
 }
 
 
@@ -38,7 +49,7 @@ def rank_main(job_name: str, precision: str, engine: str) -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     job = JOBS[job_name]
     JOBS["100-layers"].build(), shardwise.initialize, torch.optim.AdamW([torch.zeros(1)])  # lazy imports
-    baseline = memory("VmRSS")
+    baseline = proportional("VmRSS")
     torch.manual_seed(0)
     model = job.build()
     parameters = sum(tensor.numel() for tensor in model.parameters())
@@ -52,8 +63,21 @@ def rank_main(job_name: str, precision: str, engine: str) -> None:
         losses.append(step(batch).item())
         torch.get_device_module(device).synchronize()
         seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else memory("VmHWM") - baseline
-    report({"seconds": seconds[WARM_UP:], "losses": losses, "bytes_per_parameter": peak / parameters})
+    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else proportional("VmHWM") - baseline
+    parts = profile(lambda: step(batch)) if engine.startswith("shardwise") and device.type == "cpu" else None
+    report({"seconds": seconds[WARM_UP:], "losses": losses, "bytes_per_parameter": peak / parameters, "profile": parts})
+
+
+def profile(step: Callable[[], object]) -> dict[str, float]:
+    """Seconds of one more step. The rest is the model itself, and Python."""
+    dist.barrier()
+    start = time.perf_counter()
+    with cProfile.Profile() as profiler:
+        step()
+    total = time.perf_counter() - start
+    seconds = [(getattr(entry.code, "co_name", entry.code), entry.inlinetime) for entry in profiler.getstats()]
+    parts = {part: sum(t for name, t in seconds if any(m in name for m in marks)) for part, marks in PARTS.items()}
+    return {**parts, "rest": total - sum(parts.values())}
 
 
 def compare(job: str, precision: str, engines: list[str], rounds: int) -> dict[str, Any]:
@@ -67,17 +91,19 @@ def compare(job: str, precision: str, engines: list[str], rounds: int) -> dict[s
         steps = [max(times) for ranks in results for times in zip(*(rank["seconds"] for rank in ranks), strict=True)]
         rows[engine] = {
             "seconds": statistics.median(steps),
+            "range": [min(steps), max(steps)],
+            "profile": results[0][0]["profile"],
             "bytes_per_parameter": max(sum(rank["bytes_per_parameter"] for rank in ranks) for ranks in results),
             "losses": results[0][0]["losses"],
         }
     reference = rows[next(engine for engine in engines if engine != "floor")]["losses"]
-    print(f"\n{job}, {precision}\n{'':28}{'s a step':>9}{'bytes/param':>13}{'loss differs by':>17}")
+    print(f"\n{job}, {precision}\n{'':38}{'s a step':>9}{'bytes/param':>13}{'loss differs by':>17}")
     for engine, row in rows.items():
         differences = [abs(ours / theirs - 1) for ours, theirs in zip(row["losses"], reference, strict=True)]
         row["loss_difference"] = differences[0] if engine == "floor" else max(differences)  # the floor never updates
         row["loss_agrees"] = row["loss_difference"] < (1e-3 if precision == "fp32" else 5e-2)
         print(
-            f"{engine:28}{row['seconds']:9.3f}{row['bytes_per_parameter']:13.1f}{row['loss_difference']:17.1e}",
+            f"{engine:38}{row['seconds']:9.3f}{row['bytes_per_parameter']:13.1f}{row['loss_difference']:17.1e}",
             flush=True,
         )
     return rows
