@@ -7,7 +7,6 @@ from mindspore import nn
 from mindspore.experimental import optim
 from ranks import run_ranks
 
-import shardwise
 from cells.plain import engine_for, weights_of
 from cells.test_any_cell import Layer, Net, inputs, plain_loss
 from shardwise import ConfigError, UsageError

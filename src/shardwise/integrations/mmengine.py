@@ -42,6 +42,8 @@ class ShardwiseStrategy(BaseStrategy):
     """
 
     engine: Engine
+    _seed: int
+    _prepared: bool
 
     def __init__(
         self,

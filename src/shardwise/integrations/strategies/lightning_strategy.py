@@ -30,6 +30,9 @@ class EngineStrategy(Meetings):
 
     config: dict[str, Any]
     exclude_frozen_parameters: bool
+    optimizers: list[Any]
+    lr_scheduler_configs: list[Any]
+    precision_plugin: Any
     _fp16_defaults: Mapping[str, Any] = {}
     _folder: tuple[Path, bool] | None = None
     """What `setup` has to load, and whether it may unpickle."""

@@ -12,7 +12,7 @@ from shardwise.integrations.strategies.settings import require
 
 
 class ShardwiseOptimWrapper(OptimWrapper):
-    """Counts iterations and divides the loss as `OptimWrapper` does. Scaling, clipping and the update are the engine's."""
+    """Counts iterations and divides the loss as `OptimWrapper` does. The engine scales, clips and updates."""
 
     _engine: Engine | None = None
 
