@@ -1,3 +1,5 @@
+import copy
+import re
 import weakref
 
 import pytest
@@ -66,6 +68,47 @@ def test_auto_values_reach_the_optimizer_the_schedule_and_the_clipping(pretraine
     norms = train_plainly(plain, optimizer, windows(seen), clip=0.1, rates=[0, 0, 0.01, 0.01, 0.0075, 0.005])
     assert min(norms) > 0.1
     assert_same_weights(trainer.model, plain, before)
+
+
+@pytest.mark.parametrize(("stage", "in_config"), [(2, False), (3, False), (3, True)])
+def test_each_train_starts_its_own_schedule_also_after_evaluate(pretrained, folder, stage, in_config):
+    config = auto_config(stage, **({"optimizer": ADAMW, "scheduler": DECAY} if in_config else {}))
+    settings = {**ADAM_SETTINGS, "warmup_steps": 2} if in_config else {"lr_scheduler_type": "linear"}
+    trainer, seen, plain, _ = prepared(pretrained("gpt2"), folder, config, samples(32), **settings)
+    for _ in range(2):
+        if stage == 3:  # below it, Trainer refuses to evaluate before it has trained
+            trainer.evaluate(samples(4))
+        seen.clear()
+        trainer.train()
+        before = snapshot(plain)
+        if in_config:
+            optimizer = torch.optim.AdamW(plain.parameters(), betas=(0.9, 0.9), eps=1e-4, weight_decay=0.1)
+            train_plainly(plain, optimizer, windows(seen), rates=[0, 0, 0.01, 0.01])
+        else:
+            train_plainly(plain, torch.optim.SGD(plain.parameters()), windows(seen), rates=[0.5, 0.375, 0.25, 0.125])
+        assert_same_weights(trainer.model, plain, before)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_experts_that_the_ranks_choose_differently_at_stage_3(folder, checkpointing):
+    sizes = {"vocab_size": 32, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "num_experts": 16}
+    layers = {"num_layers": 2, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    config = transformers.SwitchTransformersConfig(
+        **sizes, **layers, dropout_rate=0, router_jitter_noise=0, decoder_start_token_id=0
+    )
+    torch.manual_seed(0)
+    plain = transformers.SwitchTransformersForConditionalGeneration(config)
+    model, before, called = copy.deepcopy(plain), snapshot(plain), []
+    for name, module in model.named_modules():
+        if re.search(r"expert_\d+$", name):
+            module.register_forward_pre_hook(lambda *_, name=name: called.append(name))
+    args = arguments(folder, auto_config(3), learning_rate=0.05, gradient_checkpointing=checkpointing)
+    trainer = classifier_trainer(model, args, samples(16))
+    seen = watch(trainer)
+    trainer.train()
+    assert len(set(map(tuple, from_all_ranks(called)))) == 2
+    train_plainly(plain, torch.optim.SGD(plain.parameters(), 0.05), windows(seen), mean_over_batches)
+    assert_same_weights(model, plain, before)
 
 
 @pytest.mark.parametrize(("half", "tolerance"), [("fp16", 0.01), ("bf16", 0.05)])

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardwise.integrations.alias.parameters import add_attributes
+from shardwise.integrations.alias.trainer import starting_afresh
 
 
 def _count_cpu_ranks(state: Any) -> None:
@@ -33,6 +34,10 @@ def _allow_bf16_on_cpus(training_args: Any) -> None:
 
     on_gpu = training_args.is_torch_bf16_gpu_available
     training_args.is_torch_bf16_gpu_available = lambda: on_gpu() or not torch.accelerator.is_available()
+
+
+def _train_with_a_new_engine(glue: Any) -> None:
+    glue.deepspeed_init = starting_afresh(glue.deepspeed_init)
 
 
 def _load_and_save_models_in_shards(modeling: Any) -> None:
