@@ -73,6 +73,12 @@ assert weight.ds_status == ZeroParamStatus.NOT_AVAILABLE
 with deepspeed.zero.GatheredParameters([weight]):
     assert weight.ds_status == ZeroParamStatus.AVAILABLE
 assert not hasattr(twin.model.first.weight, "ds_id") and not hasattr(copy.deepcopy(weight), "ds_id")
+with pytest.raises(AttributeError, match=r"ds_tensor: .* use the parameter itself"):
+    weight.ds_tensor.numel()
+assert not weight.ds_active_sub_modules and not hasattr(weight, "ds_tensor")
+for parameter in (weight, torch.nn.Parameter(torch.ones(1))):
+    parameter.ds_numel, parameter.partition = 7, "theirs"
+    assert (parameter.ds_numel, parameter.partition) == (7, "theirs")
 assert deepspeed.utils.set_z3_leaf_modules(model, ["Sequential"]) == list(model.blocks)
 
 engine.save_checkpoint("saves")
