@@ -4,18 +4,19 @@ shardwise run --nproc 2 --as-deepspeed examples/hf_trainer.py distilbert/distilg
     --deepspeed examples/auto_config.json --bf16 --output_dir build/trainer
 """
 
-import sys
 from pathlib import Path
 
 import transformers
 
-name, text, *flags = sys.argv[1:]
+parser = transformers.HfArgumentParser(transformers.TrainingArguments)
+parser.add_argument("model")
+parser.add_argument("text", type=Path)
 # The arguments come first, so that at stage 3 the model is loaded into shards.
-(args,) = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses(flags)
-model = transformers.AutoModelForCausalLM.from_pretrained(name)
-tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+args, given = parser.parse_args_into_dataclasses()
+model = transformers.AutoModelForCausalLM.from_pretrained(given.model)
+tokenizer = transformers.AutoTokenizer.from_pretrained(given.model)
 tokenizer.pad_token = tokenizer.eos_token
-lines = [tokenizer(line.strip(), truncation=True) for line in Path(text).read_text().splitlines() if line.strip()]
+lines = [tokenizer(line.strip(), truncation=True) for line in given.text.read_text().splitlines() if line.strip()]
 
 collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 trainer = transformers.Trainer(model, args, collator, train_dataset=lines)

@@ -4,7 +4,6 @@ shardwise run --nproc 2 --as-deepspeed examples/trl_sft.py distilbert/distilgpt2
     --deepspeed examples/auto_config.json --output_dir build/sft
 """
 
-import sys
 from pathlib import Path
 
 from datasets import Dataset
@@ -12,11 +11,13 @@ from peft import LoraConfig
 from transformers import HfArgumentParser
 from trl import SFTConfig, SFTTrainer
 
-name, text, *flags = sys.argv[1:]
-(args,) = HfArgumentParser(SFTConfig).parse_args_into_dataclasses(flags)
-lines = Dataset.from_dict({"text": [line.strip() for line in Path(text).read_text().splitlines() if line.strip()]})
+parser = HfArgumentParser(SFTConfig)
+parser.add_argument("model")
+parser.add_argument("text", type=Path)
+args, given = parser.parse_args_into_dataclasses()
+lines = Dataset.from_dict({"text": [line.strip() for line in given.text.read_text().splitlines() if line.strip()]})
 
 lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
-trainer = SFTTrainer(name, args, train_dataset=lines, peft_config=lora)
+trainer = SFTTrainer(given.model, args, train_dataset=lines, peft_config=lora)
 trainer.train()
 trainer.save_model()

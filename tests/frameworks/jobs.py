@@ -1,9 +1,12 @@
 """Start a script as a user would: through the real launcher, in new interpreters, on loopback."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 TESTS = Path(__file__).parents[1]
 EXAMPLES = TESTS.parent / "examples"
@@ -18,6 +21,10 @@ def run_job(folder, script, *arguments, nproc=2, as_deepspeed=True, env=None, ti
 
 def try_job(folder, script, *arguments, nproc=2, alias=True, env=None, timeout=280):
     command = [sys.executable, "-m", "shardwise", "run", "--grace", 0, "--nproc", nproc, *["--as-deepspeed"] * alias]
+    return try_command(folder, *command, script, *arguments, env=env, timeout=timeout)
+
+
+def try_command(folder, *command, env=None, timeout=280):
     variables = {
         **os.environ,
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # DeepSpeed looks for ninja
@@ -28,7 +35,7 @@ def try_job(folder, script, *arguments, nproc=2, alias=True, env=None, timeout=2
         **(env or {}),
     }
     with subprocess.Popen(
-        list(map(str, [*command, script, *arguments])),
+        list(map(str, command)),
         cwd=folder,
         env=variables,
         stdout=subprocess.PIPE,
@@ -38,7 +45,9 @@ def try_job(folder, script, *arguments, nproc=2, alias=True, env=None, timeout=2
         try:
             output = job.communicate(timeout=timeout)[0]
         except subprocess.TimeoutExpired:
-            job.terminate()
+            for process in [*psutil.Process(job.pid).children(recursive=True), job]:  # not every launcher passes it on
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.terminate()
             output = f"{job.communicate()[0]}\nstill running after {timeout} s: a hang"
         finally:
             job.kill()
