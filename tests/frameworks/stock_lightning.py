@@ -43,6 +43,8 @@ def runs_of(package):
             torch.save(facts, f"{package}/{name}/facts.pt")
 
     strategy = pl.strategies.DeepSpeedStrategy
+    # LightningCLI finds a strategy by its short name.
+    assert [kind.__name__ for kind in pl.strategies.DDPStrategy.__subclasses__()].count(strategy.__name__) == 1
     fit("named", "deepspeed_stage_2")
     fit("config", strategy(config={"zero_optimization": {"stage": 3, **SHARD_ALL}}))
     fit("resumed", "deepspeed_stage_3_offload", resume="config")

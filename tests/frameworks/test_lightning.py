@@ -1,6 +1,8 @@
 """Lightning's Trainer on two ranks, against the same Trainer in one plain process."""
 
+import inspect
 import os
+import sys
 import warnings
 from fractions import Fraction
 
@@ -8,7 +10,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import EXAMPLES, TESTS, run_job
+from jobs import EXAMPLES, TESTS, run_job, try_command
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from ranks import run_ranks
 from regression import (
@@ -401,6 +403,14 @@ def test_what_cannot_work_is_refused_by_name(tmp_path):
         ShardwiseStrategy({"zero_optimization": {"stage": 1}}, stage=3)
 
 
+def test_the_arguments_are_spelled_out_for_lightning_cli():
+    parameters = inspect.signature(ShardwiseStrategy).parameters.values()
+    defaults = {one.name: one.default for one in parameters if one.kind != one.VAR_KEYWORD}
+    assert "timeout" in defaults
+    strategy = ShardwiseStrategy(**defaults | {"stage": 3, "process_group_backend": "gloo"})
+    assert (strategy.config, strategy.process_group_backend) == ({"zero_optimization": {"stage": 3}}, "gloo")
+
+
 def test_a_script_for_deepspeed_runs_under_the_alias(plain, tmp_path):
     packages = ("lightning.pytorch", "pytorch_lightning")
     run_job(tmp_path, TESTS / "frameworks" / "stock_lightning.py", *packages)
@@ -414,6 +424,11 @@ def test_a_script_for_deepspeed_runs_under_the_alias(plain, tmp_path):
         weights = exported(home / "fp16" / "epoch=1.ckpt")
         assert 1e-5 < error_of_update(weights, expected, Regression().state_dict()) < 0.005
         assert torch.load(home / "fp16" / "facts.pt")["scale"] == 2**10
+
+
+def test_a_fabric_script_that_starts_its_own_ranks(tmp_path):
+    status, output = try_command(tmp_path, sys.executable, TESTS / "frameworks" / "stock_fabric.py")
+    assert status == 0 and output.count("all checks passed") == 2, output
 
 
 def test_the_example(tmp_path):

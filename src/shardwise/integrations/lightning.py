@@ -1,8 +1,12 @@
 """A strategy for Lightning's Trainer."""
 
+from datetime import timedelta
 from typing import Any
 
 import lightning.pytorch
+import torch
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from shardwise.config.reading import ConfigSource, read_config
@@ -11,8 +15,6 @@ from shardwise.integrations.strategies.lightning_strategy import EngineStrategy
 from shardwise.integrations.strategies.settings import require
 
 __all__ = ["ShardwiseStrategy"]
-
-_FOR_DDP_STRATEGY = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend", "timeout")
 
 
 class ShardwiseStrategy(EngineStrategy, DDPStrategy):
@@ -30,11 +32,23 @@ class ShardwiseStrategy(EngineStrategy, DDPStrategy):
         *,
         stage: int | None = None,
         exclude_frozen_parameters: bool = False,
-        **options: Any,
+        # Spelled out, since LightningCLI would pass every argument of a class that `**unknown` went on to.
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = timedelta(minutes=30),
+        **unknown: Any,
     ) -> None:
-        if unknown := [name for name in options if name not in _FOR_DDP_STRATEGY]:
-            raise ConfigError(f"ShardwiseStrategy has no argument {unknown[0]}; set the engine's options in `config`")
-        super().__init__(**options)
+        for name in unknown:
+            raise ConfigError(f"ShardwiseStrategy has no argument {name}; set the engine's options in `config`")
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+        )
         self.config = {} if config is None else read_config(config)
         if stage is not None or config is None:
             require(self.config, "zero_optimization.stage", 2 if stage is None else stage, f"stage is {stage}")

@@ -29,3 +29,6 @@ def replace_strategy(module: Any) -> None:
 
     functools.update_wrapper(DeepSpeedStrategy.__init__, stock.__init__)  # LightningCLI reads the signature
     module.DeepSpeedStrategy = DeepSpeedStrategy
+    # LightningCLI looks a short name up among all subclasses, and must find only one.
+    stock.__name__ = stock.__qualname__ = "_StockStrategy"
+    module._StockStrategy = stock
