@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import gc
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
@@ -15,6 +17,7 @@ from twin import at_every_stage, gathered_units
 
 import shardwise
 from cells.plain import assert_same, engine_for, seeded, train, train_plainly, weights_of
+from shardwise.sharding.gradients import FlatGradients
 
 
 class Layer(nn.Cell):
@@ -46,6 +49,21 @@ class ReadsItsChildren(Net):
         x = ops.dense(x, self.aliases["weight"]) @ self.layers[2].outer.weight.T
         joined = ops.cat([self.layers[0].outer.bias, self.layers[1].outer.bias])
         return super().construct(x) * self.layers[0].inner.weight[2] + joined[3:8]
+
+
+class ReadsThemInEveryWay(Net):
+    """Each of these reaches a resting parameter by another route through MindSpore."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = ms.Parameter(ops.ones(5))
+
+    def construct(self, x):
+        first, second, third = (layer.outer.bias for layer in self.layers)
+        x = (x * first).add(second) + self.gain / (2 - third) + (self.gain - third)
+        x += ops.addn([first, second])
+        x[0] = third
+        return super().construct(x)
 
 
 class LeavesALoss(Layer):
@@ -118,7 +136,15 @@ def decayed_loss(model, rank, batch):
     return plain_loss(model, rank, batch) + sum(weight.square().sum() for weight in model.trainable_params()) / 10
 
 
+def hooked_loss(model, rank, batch):
+    if (rank, batch) == (0, 0) or (batch == 0 and isinstance(model, shardwise.Engine)):
+        model.layers[1].inner.weight.register_hook(lambda gradient: 3 * gradient)
+    return plain_loss(model, rank, batch)
+
+
 CASES = {
+    "weights on the right and in older operators": (ReadsThemInEveryWay, plain_loss),
+    "a gradient hook is added after initialize": (Net, hooked_loss),
     "a parent reads its children's weights": (ReadsItsChildren, plain_loss),
     "a loss leaves by the side": (CollectsLosses, plain_loss),
     "reentrant recomputation": (functools.partial(Recomputed, True), plain_loss),
@@ -144,6 +170,70 @@ def test_matches_one_process(case):
     expected = train_plainly(seeded(build), loss_of)
     for result in at_every_stage(_train_case, case)[1]:
         assert_same(result, expected)
+
+
+class Square(nn.Cell):
+    """Alone in its buffer and without padding, so that its gradient can be sent as it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = ms.Parameter(ops.zeros((64, 64)))
+
+    def construct(self, x):
+        return x @ self.weight
+
+
+def _keep_gradients(stage, through_scratch):
+    engine = engine_for(nn.SequentialCell([Square() for _ in range(3)]), stage, accumulation=2)
+    scratch, kept = ops.zeros((64, 64)), []
+    for square in engine.module if through_scratch else ():
+        square.weight.register_hook(scratch.copy_)
+    add = FlatGradients.add
+
+    def watched(self, index, gradient, factor):
+        add(self, index, gradient, factor)
+        kept.append((gradient, self._local_is_borrowed))
+
+    def loss_of(batch):
+        return sum(square(ops.ones((1, 64))).sum() * (batch + place) for place, square in enumerate(engine.module))
+
+    with mock.patch.object(FlatGradients, "add", watched):
+        for batch in (1, 11):
+            engine.forward_backward(loss_of, batch)
+            gc.collect()
+            [ops.full((64, 64), -1.0).asnumpy() for _ in range(20)]  # takes whatever MindSpore has freed
+            engine.step()
+    assert stage == 0 or all(as_it_is for _, as_it_is in kept[:3])
+    assert [gradient.unique().tolist() for gradient, _ in kept] == [[n / 2] for n in (3, 2, 1, 13, 12, 11)]
+    return [weight.unique().item() for weight in shardwise.full_state_dict(engine.module).values()]
+
+
+@pytest.mark.parametrize("through_scratch", [False, True])
+def test_mindspore_neither_frees_nor_overwrites_a_kept_gradient(through_scratch):
+    for weights in at_every_stage(_keep_gradients, through_scratch)[0]:
+        assert weights == pytest.approx([-0.6, -0.7, -0.8])
+
+
+class Tiny(Net):
+    def __init__(self):
+        nn.Cell.__init__(self)
+        self.layers = nn.CellList([nn.Dense(5, 5) for _ in range(4)])
+        self.spare = nn.CellList([nn.Dense(30, 30) for _ in range(2)])  # beside which the layers are tiny
+        for weight in self.spare.get_parameters():
+            weight.requires_grad = False
+        self.layers[1].recompute()
+
+
+def _train_tiny():
+    engine = engine_for(seeded(Tiny), 3)
+    assert [len(unit.modules) for unit in engine._sharded.units if unit.name.startswith("layers")] == [2, 2]
+    return train(engine, plain_loss), gathered_units(engine)
+
+
+def test_tiny_neighbours_share_a_unit():
+    for result, gathered in run_ranks(2, _train_tiny):
+        assert_same(result, train_plainly(seeded(Tiny), plain_loss))
+        assert gathered == []
 
 
 def _with_batch_norm():

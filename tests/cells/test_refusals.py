@@ -60,6 +60,12 @@ def test_what_cannot_work_is_refused_before_the_cell_is_changed():
     run_ranks(2, _refuse_at_start)
 
 
+@ms.jit
+def _jitted_sum(values):
+    values[0] = 0
+    return values.sum()
+
+
 def _misuse():
     cell = Net()
     cell.layers[0].inner.bias.requires_grad = False
@@ -74,6 +80,9 @@ def _misuse():
         engine.forward_backward(engine.forward_backward, plain_loss, engine, 0, 0)
     with pytest.raises(UsageError, match="cannot be compiled"):
         engine.compile()
+    assert _jitted_sum(ms.ops.ones(3)) == 2
+    with pytest.raises(UsageError, match="jit was given a trained weight"):
+        engine.forward_backward(_jitted_sum, cell.layers[1].inner.bias)
     with pytest.raises(UsageError, match=r"cannot become \[2\]"):
         cell.layers[0].inner.weight.set_data(ms.Tensor([1.0, 2.0]))
     with pytest.raises(UsageError, match="in place of value_and_grad"):

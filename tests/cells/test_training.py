@@ -30,9 +30,12 @@ def _train(stage, optimizer="SGD", settings=None):
 
 @pytest.mark.parametrize(("optimizer", "ranks"), [("SGD", 2), ("AdamW", 2), ("SGD", 1), ("SGD", 3)])
 def test_every_stage_matches_one_process(optimizer, ranks):
-    for results in at_every_stage(_train, optimizer, world_size=ranks):
+    expected = _expected(optimizer, ranks=ranks)
+    for rank, results in enumerate(at_every_stage(_train, optimizer, world_size=ranks)):
+        gaps = [max(np.abs(found[name] - expected[0][name]).max() for name in found) for found, _ in results]
+        print(f"{optimizer}, rank {rank} of {ranks}: largest difference by stage", *(f"{gap:.1e}" for gap in gaps))
         for result in results:
-            assert_same(result, _expected(optimizer, ranks=ranks))
+            assert_same(result, expected)
 
 
 def test_accumulation_and_clipping():
@@ -156,6 +159,30 @@ def test_a_checkpoint_resumes_on_another_rank_count_and_stage(tmp_path):
         for result in results:
             assert len(result[1]) == 2
             assert_same(result, expected)
+
+
+def _draw():
+    return ms.ops.dropout(ms.ops.ones(64)).tolist(), ms.ops.randn(3).tolist(), ms.initial_seed()
+
+
+def _draw_after_saving(folder):
+    ms.set_seed(1 + dist.get_rank())
+    ms.manual_seed(5 + dist.get_rank())
+    engine = engine_for(ms.nn.Dense(2, 2), 3)
+    before = _draw()
+    engine.save_checkpoint(folder)
+    return before, _draw()
+
+
+def _draw_after_loading(folder):
+    engine_for(ms.nn.Dense(2, 2), 3).load_checkpoint(folder)
+    return _draw()
+
+
+def test_each_rank_resumes_its_random_numbers(tmp_path):
+    before, after = zip(*run_ranks(2, _draw_after_saving, tmp_path), strict=True)
+    assert before[0] != after[0] != after[1]
+    assert run_ranks(2, _draw_after_loading, tmp_path) == list(after)
 
 
 def _save_with_mindspore(stage, folder):

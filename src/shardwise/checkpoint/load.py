@@ -66,7 +66,7 @@ def load(
             logger.warning("%s has no `latest` file, so nothing was loaded%s", root, others)
         return None, None
 
-    streams = agreement.share_json(fingerprints(sharded.groups.device))
+    streams = agreement.share_json(fingerprints(sharded))
     changes: list[Change] = []
     client_state: dict[str, Any] = {}
 
@@ -102,7 +102,7 @@ def load(
 def _plan_random_state(checkpoint: Checkpoint, live: Live, streams: list[dict[str, str]]) -> Iterator[Change]:
     """A new rank joins a stream that all ranks shared. Otherwise it keeps its own, and repeats no other's dropout."""
     rank = live.sharded.agreement.rank
-    for name, (_, set_state) in generators(live.sharded.groups.device).items():
+    for name, (_, set_state) in generators(live.sharded).items():
         if rank < checkpoint.ranks:
             state = checkpoint.record(name, rank)
         else:

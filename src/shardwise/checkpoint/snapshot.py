@@ -82,7 +82,7 @@ class Snapshot:
         live = self._live
         records = {
             **records,
-            **{name: get() for name, (get, _) in generators(live.sharded.groups.device).items()},
+            **{name: get() for name, (get, _) in generators(live.sharded).items()},
             "buffers": live.buffers or None,
             "extra_state": live.extras or None,
             "optimizer_options": list(map(_options, live.optimizer.param_groups)) if live.optimizer else None,

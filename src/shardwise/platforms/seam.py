@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 
 from shardwise.config.schema import Config
+
+Generator = tuple[Callable[[], Any], Callable[[Any], object]]
+"""How to get and set the state of a source of random numbers."""
 
 
 class Parameter(Protocol):
@@ -97,3 +100,11 @@ class Framework(Platform, Protocol):
 
     def differentiate(self, loss_of: Callable[[], Any], *, retain_graph: bool) -> None:
         """Call it, and run backward from the loss that it returns, unless that is None."""
+
+
+@runtime_checkable
+class HasGenerators(Protocol):
+    """A platform with random state besides that of Python, NumPy and torch."""
+
+    def generators(self) -> dict[str, Generator]:
+        """By the name of their record in a checkpoint."""

@@ -1,6 +1,5 @@
 """A MindSpore parameter behind the seam. It and its mirror always view the same memory."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +10,9 @@ from torch import nn
 
 from shardwise.errors import UsageError
 from shardwise.platforms.mindspore import runtime
+from shardwise.platforms.mindspore.resting import resting_class
 from shardwise.platforms.pytorch.parameter import TorchParameter
 from shardwise.platforms.pytorch.resting import LINK, require_same_kind
-from shardwise.precision.casting import map_leaves
 
 
 class CellParameter(TorchParameter):
@@ -28,8 +27,13 @@ class CellParameter(TorchParameter):
         super().attach(owner, on_gradient)
         setattr(self.weight, LINK, self)
         if self.trainable:
-            take = weakref.WeakMethod(self._take_weight_gradient)
-            self._weight_hook = self.weight.register_hook(lambda gradient: (method := take()) and method(gradient))
+            self._hook_weight()
+
+    def hook_last(self) -> None:
+        """A hook that the user has added after ours would see no gradient, and its result would be lost."""
+        if len(self.weight.hooks()) > 1:
+            self._weight_hook.remove()
+            self._hook_weight()
 
     def detach(self) -> None:
         super().detach()
@@ -73,8 +77,12 @@ class CellParameter(TorchParameter):
             self._nothing = runtime.viewed_by_mindspore(fill)
             self._nothing = self._nothing.broadcast_to(self.shape) if self.shape else self._nothing
         self._point_at(self._nothing)
-        self.weight.__class__ = _resting_class(self._awake_weight_class)
+        self.weight.__class__ = resting_class(self._awake_weight_class)
         return True  # MindSpore's in-place operations leave no trace
+
+    def _hook_weight(self) -> None:
+        take = weakref.WeakMethod(self._take_weight_gradient)
+        self._weight_hook = self.weight.register_hook(lambda gradient: (method := take()) and method(gradient))
 
     def _point_at(self, memory: Any) -> None:
         runtime.wait()
@@ -92,62 +100,6 @@ class CellParameter(TorchParameter):
             )
         value = runtime.viewed_by_torch(gradient)
         if self not in platform.unreached or value.any():  # MindSpore makes up zeros, which would decay the weight
-            self._on_gradient(value)
+            # Not ours to give away: a custom backward or a hook may return memory that it writes to again.
+            self._on_gradient(value.clone())
         return ms.Tensor(0, gradient.dtype)  # what MindSpore keeps until backward ends
-
-
-class _Resting:
-    """A parameter whose weights are spread over the ranks. It has its true shape over one NaN, as its mirror has."""
-
-    def __fallback__(self, operation: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
-        """MindSpore hands over every operation that has such an argument."""
-        args, kwargs = map_leaves((args, kwargs or {}), _with_values)
-        with runtime.NoFallbackGuard():
-            output = operation(*args, **kwargs)
-        runtime.wait()
-        return output
-
-    @property
-    def data(self) -> Any:
-        return getattr(self, LINK).fetch(writable=True)
-
-    @data.setter
-    def data(self, value: Any) -> None:
-        getattr(self, LINK).tensor.data = runtime.viewed_by_torch(value)
-
-    def assign_value(self, value: Any) -> Any:
-        self.data = value
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        weight: Any = self
-        return ms.Parameter(ms.Tensor(weight.asnumpy()), weight.name, weight.requires_grad)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__deepcopy__({}).__reduce_ex__(protocol)
-
-
-def _with_values(value: Any) -> Any:
-    if not isinstance(value, _Resting):
-        return value
-    values = value.data
-    if not runtime.is_recording():
-        return values
-    with runtime.NoFallbackGuard():
-        return runtime.StandIn.apply(value, lambda: values)
-
-
-def _on_values(name: str) -> Callable[..., Any]:
-    def method(self: _Resting, *args: Any, **kwargs: Any) -> Any:
-        output = getattr(_with_values(self), name)(*args, **kwargs)
-        runtime.wait()
-        return output
-
-    return method
-
-
-@functools.cache
-def _resting_class(awake_class: type) -> type:
-    bypass_fallback = ("__getitem__", "__setitem__", "asnumpy", "get_bytes", "_item", "_tolist")
-    namespace = {"awake_class": awake_class, **{name: _on_values(name) for name in bypass_fallback}}
-    return type(f"Resting{awake_class.__name__}", (_Resting, awake_class), namespace)

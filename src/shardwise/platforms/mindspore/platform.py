@@ -20,7 +20,7 @@ from shardwise.platforms.pytorch.graph import tensors_in
 from shardwise.platforms.pytorch.methods import Around, WrappedMethod
 from shardwise.platforms.pytorch.parameter import TorchParameter
 from shardwise.platforms.pytorch.platform import TorchPlatform, describe
-from shardwise.platforms.seam import ModuleNode
+from shardwise.platforms.seam import Generator, ModuleNode
 from shardwise.precision.casting import map_leaves
 
 
@@ -102,13 +102,22 @@ class CellPlatform(TorchPlatform):
                 raise UsageError("the loss of a Cell must be a MindSpore tensor, not a torch one")
             loss = ms.Tensor(0.0) if loss is None else loss
             self.unreached = {links[place] for place in runtime.unused(loss, weights)}
+            for link in links:
+                link.hook_last()
             return loss
 
         self.differentiating = True
         try:
             runtime.differentiate(forward, weights)
+        except TypeError as error:
+            if runtime.failed_to_compile_a_hook(error):
+                raise UsageError(f"mindspore.jit was given a trained weight, but {NO_GRAPH_MODE}") from error
+            raise
         finally:
             self.differentiating = False
+
+    def generators(self) -> dict[str, Generator]:
+        return {"random_mindspore": (runtime.random_state, runtime.set_random_state)}
 
     def in_backward(self) -> bool:
         return self._backward_open

@@ -1,5 +1,7 @@
 """Memory shared between MindSpore and torch, and MindSpore's private names, which are used only here."""
 
+import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +13,8 @@ from mindspore.graph.api import _pynative_executor
 from mindspore.profiler.common.record_function import RecordFunction
 
 __all__ = ["NoFallbackGuard", "RecordFunction"]
+
+_seeds: Any = importlib.import_module("mindspore.common.seed")  # a function of the same name hides it
 
 
 def wait() -> None:
@@ -66,6 +70,27 @@ def differentiate(function: Callable[[], Any], weights: Sequence[Any]) -> None:
         raise
     finally:
         wait()
+
+
+def failed_to_compile_a_hook(error: TypeError) -> bool:
+    """`mindspore.jit` compiles the hooks of the parameters that it meets, and its error quotes this line of its own."""
+    return "hook_fn(dout)" in str(error)
+
+
+def surround_older_operators(around: Callable[..., Any]) -> None:
+    """Such as AddN and Conv2D, which know nothing of `__fallback__`."""
+    _pynative_executor.run_op_async = functools.partial(around, _pynative_executor.run_op_async)
+
+
+def random_state() -> dict[str, Any]:
+    """Functions such as `ops.dropout` take a new seed from a table at each call."""
+    generator = ms.get_rng_state().asnumpy().copy()
+    return {"seed": _seeds._GLOBAL_SEED, "operators": dict(_seeds._KERNEL_SEED), "generator": generator}
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    _seeds._GLOBAL_SEED, _seeds._KERNEL_SEED = state["seed"], dict(state["operators"])
+    ms.set_rng_state(ms.Tensor(state["generator"]))
 
 
 def limit_threads(count: int) -> None:
