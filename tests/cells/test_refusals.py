@@ -86,7 +86,7 @@ def _misuse():
     with pytest.raises(UsageError, match=r"cannot become \[2\]"):
         cell.layers[0].inner.weight.set_data(ms.Tensor([1.0, 2.0]))
     with pytest.raises(UsageError, match="in place of value_and_grad"):
-        ms.value_and_grad(plain_loss, None, cell.trainable_params())(engine, 0, 0)
+        ms.value_and_grad(lambda: plain_loss(engine, 0, 0), None, cell.trainable_params())()
 
     engine.forward_backward(plain_loss, engine, 0, 0)
     engine.step()

@@ -18,7 +18,7 @@ _seeds: Any = importlib.import_module("mindspore.common.seed")  # a function of 
 
 
 def wait() -> None:
-    """Operations run on a thread of their own. Wait before torch touches memory that they use."""
+    """Operations may run on a thread of their own. Wait before torch touches memory that they use."""
     _pynative_executor.sync()
 
 
@@ -94,7 +94,8 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 def limit_threads(count: int) -> None:
-    """Unless the user has. By default every rank would take all cores."""
+    """By default every rank would take all cores. A count that the user has set is kept."""
+    ms.runtime.launch_blocking()  # the threads that queue operations spin, and starve the other ranks
     if not RuntimeConf.get_instance().is_op_threads_num_configured():
         ms.device_context.cpu.op_tuning.threads_num(count)
 
