@@ -262,6 +262,21 @@ def test_batch_norm_keeps_each_ranks_statistics_in_fp32(tmp_path):
     at_every_stage(_train_batch_norm, tmp_path)
 
 
+def _replace_a_buffer():
+    cell = Layer()
+    cell.register_buffer("seen", ms.Tensor([1.0]))
+    engine = engine_for(cell, 0)
+    cell.seen.assign_value(ms.Tensor([2.0]))
+    state = copy.deepcopy(engine.state_dict())
+    cell.seen.assign_value(ms.Tensor([3.0]))
+    engine.load_state_dict(state)
+    return state["module.seen"].item(), cell.seen.item()
+
+
+def test_the_engines_state_dict_follows_a_buffer_that_is_replaced():
+    assert run_ranks(1, _replace_a_buffer) == [(2, 2)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Batch:
     values: dict

@@ -27,7 +27,8 @@ def _peaks(stage, width, depth, marks):
 
 
 def test_stage_3_peaks_below_stage_0():
-    (weights, [whole]), (_, [sharded]) = (run_ranks(2, _peaks, stage, 512, 12, [3])[0] for stage in (0, 3))
+    # Many blocks, so that the few that stage 3 holds whole are a small part of the model.
+    (weights, [whole]), (_, [sharded]) = (run_ranks(2, _peaks, stage, 256, 48, [3])[0] for stage in (0, 3))
     print(f"weights {weights:.0f} MB; peak {whole:.0f} MB at stage 0 and {sharded:.0f} MB at stage 3")
     # Weights, gradients and two moments are halved. Were any of the four left whole, this would fail.
     assert whole - sharded > 1.5 * weights

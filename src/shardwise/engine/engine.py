@@ -46,7 +46,9 @@ class Engine(nn.Module):
     ) -> None:
         super().__init__()
         self.module = module
-        self._modules["module"] = as_module(module)  # what `train`, `parameters` and `state_dict` reach
+        _look_at_module(self)
+        self.register_state_dict_pre_hook(_look_at_module)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_look_at_module)  # type: ignore[no-untyped-call]
         self.optimizer = optimizer
         self.basic_optimizer: Optimizer | None = optimizer.optimizer if optimizer else None
         self.lr_scheduler: Any = None
@@ -321,3 +323,8 @@ class Engine(nn.Module):
             self.global_steps, self.skipped_steps, driver.optimizer, self.global_samples, totals.loss
         )
         driver.optimizer.check_disk()
+
+
+def _look_at_module(engine: Engine, *_: object) -> None:
+    """What `train`, `parameters` and `state_dict` reach. A mirror is outdated once its model replaces a buffer."""
+    engine._modules["module"] = as_module(engine.module)
