@@ -122,6 +122,6 @@ def test_the_contract(platform, tmp_path):
         assert [label for label in results[3][1] if label.startswith("pre_")] == [
             *("pre_forward prefetch:links.0", "pre_forward unshard:links.0", "pre_forward prefetch:links.1"),
             *("pre_forward unshard:links.1", "pre_forward prefetch:links.2", "pre_forward unshard:links.2"),
-            *("pre_backward prefetch:links.2", "pre_backward unshard:links.2", "pre_backward prefetch:links.1"),
+            *("pre_backward unshard:links.2", "pre_backward prefetch:links.1"),  # the last of forward stays gathered
             *("pre_backward unshard:links.1", "pre_backward prefetch:links.0", "pre_backward unshard:links.0"),
         ]

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import mindspore as ms
 import torch.distributed as dist
 from ranks import run_ranks
 
@@ -34,7 +35,23 @@ def test_stage_3_peaks_below_stage_0():
     assert whole - sharded > 1.5 * weights
 
 
+def _plain_peaks(width, depth, marks):
+    ms.runtime.launch_blocking()
+    cell, peaks = seeded(Transformer, width, depth), []
+    weights = cell.trainable_params()
+    Path("/proc/self/clear_refs").write_text("5")
+    for step in range(max(marks)):
+        ms.value_and_grad(lambda step=step: token_loss(cell, 0, step), None, weights)()
+        if step + 1 in marks:
+            peaks.append(_megabytes("VmHWM"))
+    return peaks
+
+
 def test_stage_3_stays_flat_over_200_steps():
+    # MindSpore 2.10 itself leaks a little at each step, so what counts is growth beyond that of one plain process.
+    [(plain_early, plain_late)] = run_ranks(1, _plain_peaks, 192, 2, [20, 200])
+    print(f"plain MindSpore: peak {plain_early:.1f} MB after 20 steps and {plain_late:.1f} MB after 200")
     for weights, (early, late) in run_ranks(2, _peaks, 3, 192, 2, [20, 200]):
         print(f"weights {weights:.1f} MB; peak {early:.1f} MB after 20 steps and {late:.1f} MB after 200")
-        assert late - early < weights  # a leak of one part in 180 of the weights at each step would fail
+        # A leak of one part in 180 of the weights at each step would fail.
+        assert (late - early) - (plain_late - plain_early) < weights

@@ -101,5 +101,6 @@ class CellParameter(TorchParameter):
         value = runtime.viewed_by_torch(gradient)
         if self not in platform.unreached or value.any():  # MindSpore makes up zeros, which would decay the weight
             # Not ours to give away: a custom backward or a hook may return memory that it writes to again.
-            self._on_gradient(value.clone())
+            # NumPy makes the copy, because torch's aligned blocks would fragment the heap.
+            self._on_gradient(torch.from_numpy(value.numpy().copy()))
         return ms.Tensor(0, gradient.dtype)  # what MindSpore keeps until backward ends
