@@ -44,6 +44,7 @@ def train(folder, runs, **job):
 
 
 def distance(one, other):
+    """Over the names in `one`. At stages 1 and 2, Accelerate saves a tied weight under both of its names."""
     ours, theirs = (load_file(folder / "model.safetensors") for folder in (one, other))
     return max(float((tensor - theirs[name]).abs().max()) for name, tensor in ours.items())
 
@@ -68,7 +69,7 @@ def test_the_weights_are_deepspeed_s(trained, stage, optimizer):
     ours, theirs = (trained / f"{name}-{stage}-{optimizer}" for name in ("ours", "theirs"))
     assert facts(ours) == {"engine": "shardwise.engine.engine", "updates": 6}
     assert facts(theirs) == {"engine": "deepspeed.runtime.engine", "updates": 6}
-    apart, moved = distance(ours, theirs), distance(ours, trained / "model")
+    apart, moved = distance(theirs, ours), distance(trained / "model", ours)
     print(f"apart by {apart:.1e} after moving by {moved:.1e}")
     assert apart < 1e-4 and moved > 1e-2
 
