@@ -12,7 +12,7 @@ from torch import nn
 from twin import Mlp, seeded
 
 # Two epochs of five batches: an epoch ends inside a window, and the last window holds one batch.
-ACCUMULATION, LIMIT = 3, 6.0  # it clips some updates only, or it would hide a wrong scale
+ACCUMULATION, LIMIT = 3, 3.0  # it clips some updates only, or it would hide a wrong scale
 PRECISIONS = {
     "fp32": {},
     "fp16": {"fp16": {"enabled": True, "initial_scale_power": 10}, "inputs_to_half": ["x"]},
@@ -67,7 +67,8 @@ def runner_for(folder, strategy=None, model=None, optimizer="sgd", wrapper=None,
         work_dir=str(folder),
         experiment_name=f"run{next(_RUNS)}",
         strategy=strategy,
-        val_dataloader=loader(24),
+        # Validation follows the save, and would otherwise draw a seed that a resumed run does not.
+        val_dataloader={**loader(24), "generator": torch.Generator()},
         val_cfg={},
         val_evaluator=[MeanError()],
         default_hooks={"checkpoint": saving and {"type": "CheckpointHook", "interval": 1, **saving}},

@@ -85,6 +85,12 @@ class Note(Hook):
         self.agrees = torch.equal(checkpoint["note"], checkpoint["state_dict"]["net.last.weight"])
 
 
+class StopAfterOneEpoch(Hook):
+    def before_train_epoch(self, runner):
+        if runner.epoch == 1:
+            raise InterruptedError
+
+
 def by_iteration(count):
     cycle = {"type": "OneCycleLR", "eta_max": 0.02, "total_steps": 5, "by_epoch": False}
     return {"train_cfg": {"by_epoch": False, "max_iters": count}, "param_scheduler": cycle}
@@ -109,9 +115,16 @@ def _saving(folder):
     runs["iterations"] = whole, resumed, note.agrees
 
     best = {"max_keep_ckpts": 1, "save_best": "mean/error", "rule": "less"}
-    train(folder / "best", strategy_for(3), saving=best, train_cfg={"by_epoch": True, "max_epochs": 1})
+    with pytest.raises(InterruptedError):
+        train(folder / "best", strategy_for(3), saving=best, custom_hooks=[StopAfterOneEpoch()])
     dist.barrier()  # rank 0 writes down where to resume from
     runs["best"] = train(folder / "best", strategy_for(3), saving=best, resume=True)
+    by_count = {"train_cfg": {"by_epoch": False, "max_iters": 5, "val_interval": 2}}
+    home, keeping = folder / "best by iteration", {"by_epoch": False, "save_best": "mean/error", "rule": "less"}
+    runs["best by iteration"] = [
+        train(home, strategy_for(3), **by_iteration(5) | by_count, **options)
+        for options in ({"saving": keeping}, {"resume": str(home / "iter_2.pth")})
+    ]
     runs["evaluated"] = [
         evaluate(folder, strategy_for(stage), folder / "best" / name)
         for stage, name in ((3, "epoch_2.pth"), (3, "best_mean_error_epoch_2.pth"), (1, "epoch_2.pth"))
@@ -132,7 +145,7 @@ def _message(action, *args, **kwargs):
 def _refusals(folder):
     cases = {
         "accumulative_counts is 3": ({"gradient_accumulation_steps": 2}, {}),
-        "max_norm is 6.0": ({"gradient_clipping": 1}, {}),
+        "max_norm is 3.0": ({"gradient_clipping": 1}, {}),
         "L2 norm only": ({}, {"wrapper": {"clip_grad": {"type": "value", "clip_value": 1}}}),
         "through OptimWrapperDict": ({}, {"optim_wrapper": {}, "param_scheduler": None}),
         "both the config and param_scheduler": ({"config": {"scheduler": {"type": "WarmupLR"}}}, {}),
@@ -235,6 +248,11 @@ def test_keeps_the_last_and_the_best_and_evaluates_them(saved, plain, folder):
     assert saved[0]["evaluated"] == pytest.approx([plain["sgd"]["val/mean/error"][-1]] * 3, abs=1e-5)
 
 
+def test_a_checkpoint_saved_again_for_a_best_score_skips_no_iteration(saved):
+    whole, resumed = saved[0]["best by iteration"]
+    assert_same(resumed["weights"], whole["weights"], atol=0)
+
+
 def test_the_best_is_a_file_for_plain_mmengine(saved, plain, folder):
     error = evaluate(folder, None, folder / "best" / "best_mean_error_epoch_2.pth")
     assert error == pytest.approx(plain["sgd"]["val/mean/error"][-1], abs=1e-5)
@@ -248,7 +266,7 @@ def test_a_file_loads_into_a_model_with_a_new_head(saved, plain):
 def test_what_cannot_work_is_refused_by_name(tmp_path):
     for messages, iterations_after_opting_in in run_ranks(2, _refusals, tmp_path):
         assert {text: message for text, message in messages.items() if text not in message} == {}
-        assert iterations_after_opting_in == 5
+        assert iterations_after_opting_in == 10
     assert not (tmp_path / "executed").exists()
     with pytest.raises(shardwise.UsageError, match="works only with"):
         ShardwiseOptimWrapper(torch.optim.SGD(Mlp().parameters())).step()

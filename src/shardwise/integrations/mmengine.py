@@ -20,7 +20,12 @@ from shardwise.engine.initialize import initialize
 from shardwise.errors import CheckpointError, ConfigError
 from shardwise.integrations.strategies import saving
 from shardwise.integrations.strategies.mmengine_startup import place_preprocessors, start_ranks
-from shardwise.integrations.strategies.mmengine_state import stamped, with_objects, without_objects
+from shardwise.integrations.strategies.mmengine_state import (
+    at_its_true_position,
+    stamped,
+    with_objects,
+    without_objects,
+)
 from shardwise.integrations.strategies.mmengine_wrapper import ShardwiseOptimWrapper, on_the_engine
 from shardwise.integrations.strategies.settings import is_open, without_training
 from shardwise.platforms.pytorch.methods import WrappedMethod
@@ -84,9 +89,9 @@ class ShardwiseStrategy(BaseStrategy):
             self.optim_wrapper = on_the_engine(self.build_optim_wrapper(optim_wrapper, module))
             self._scale_lr()
             config, optimizer = self._training_config(), self.optim_wrapper.optimizer
-        self.engine = initialize(model=module, optimizer=optimizer, config=config, inputs_to_half=self._inputs_to_half)[
-            0
-        ]
+        self.engine, *_ = initialize(
+            model=module, optimizer=optimizer, config=config, inputs_to_half=self._inputs_to_half
+        )
         if optimizer:
             self.optim_wrapper.attach(self.engine, self.dispatch_kwargs.get("max_iters"))
         if param_scheduler is not None:
@@ -119,7 +124,7 @@ class ShardwiseStrategy(BaseStrategy):
             checkpoint["optim_wrapper"] = self.optim_state_dict()
         if callback:
             callback(checkpoint)
-        checkpoint = without_objects(checkpoint)
+        checkpoint = without_objects(at_its_true_position(checkpoint))
         if as_folder:
             options = {"save_latest": False, "exclude_frozen_parameters": frozen}
             saving.save_folder(self.engine, path.parent, path.name, checkpoint, **options)

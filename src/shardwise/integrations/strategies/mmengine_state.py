@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import mmengine
+import numpy as np
 from mmengine.logging import HistoryBuffer
 from mmengine.utils import get_git_hash
+from torch.utils._pytree import tree_map_only
 
 
 def stamped(extra: Mapping[str, Any] | None, seed: int) -> dict[str, Any]:
@@ -14,11 +16,19 @@ def stamped(extra: Mapping[str, Any] | None, seed: int) -> dict[str, Any]:
     return {**(extra or {}), "meta": {**(extra or {}).get("meta", {}), **facts}}
 
 
+def at_its_true_position(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """After a new best score the runner saves again, and counts an epoch or iteration that a resume would then skip."""
+    begun, meta = checkpoint.get("message_hub", {}).get("runtime_info", {}), checkpoint.get("meta", {})
+    corrected = {key: meta[key] - 1 for key in ("epoch", "iter") if key in begun and meta.get(key) == begun[key] + 2}
+    return {**checkpoint, "meta": {**meta, **corrected}} if corrected else dict(checkpoint)
+
+
 def without_objects(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     plain = dict(checkpoint)
     if hub := plain.get("message_hub"):
         histories = {name: [part.tolist() for part in kept.data] for name, kept in hub["log_scalars"].items()}
-        plain["message_hub"] = {**hub, "log_scalars": histories}
+        facts = tree_map_only(np.generic, lambda number: number.item(), hub["runtime_info"])  # time left, best scores
+        plain["message_hub"] = {**hub, "log_scalars": histories, "runtime_info": facts}
     if isinstance(states := plain.get("param_schedulers"), list):
         # One-cycle schedulers keep a function, which their constructor sets again.
         plain["param_schedulers"] = [{key: v for key, v in state.items() if not callable(v)} for state in states]

@@ -1,9 +1,10 @@
 """What MMEngine's `DeepSpeedStrategy` needs in an aliased job. The rest of it runs on the engine as it is."""
 
+import functools
 from typing import Any
 
 from shardwise.integrations.strategies.mmengine_startup import place_preprocessors, start_ranks
-from shardwise.integrations.strategies.mmengine_state import with_objects, without_objects
+from shardwise.integrations.strategies.mmengine_state import at_its_true_position, with_objects, without_objects
 from shardwise.integrations.strategies.saving import opting_in_by
 
 
@@ -17,7 +18,8 @@ def adjust_strategy(module: Any) -> None:
         return wrapped
 
     def save_checkpoint(self: Any, *args: Any, client_state: Any = None, **kwargs: Any) -> Any:
-        saved = self.model.save_checkpoint(*args, client_state=without_objects(client_state or {}), **kwargs)
+        state = without_objects(at_its_true_position(client_state or {}))
+        saved = self.model.save_checkpoint(*args, client_state=state, **kwargs)
         self.model.wait_for_checkpoint()  # the hook goes on to name it as the one to resume from
         return saved
 
@@ -26,6 +28,8 @@ def adjust_strategy(module: Any) -> None:
             path, state = self.model.load_checkpoint(*args, **kwargs)
         return path, state and with_objects(state, trusted=kwargs.get("allow_pickle", False))
 
+    # Each new strategy calls it, and a second call would raise.
+    module.register_deepspeed_optimizers = functools.cache(module.register_deepspeed_optimizers)
     strategy._wrap_model = wrap_and_place
     strategy._setup_distributed = lambda self, *args, **options: start_ranks(*args, **options)
     wrapper.save_checkpoint, wrapper.load_checkpoint = save_checkpoint, load_checkpoint
