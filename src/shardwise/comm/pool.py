@@ -2,6 +2,8 @@
 
 import torch
 
+from shardwise.comm.heap import release_freed_pages
+
 
 class BufferPool:
     """Keeps released CPU buffers, because fresh ones cost a page fault for every 4 KB.
@@ -41,6 +43,7 @@ class BufferPool:
 
     def clear(self) -> None:
         self._idle.clear()
+        release_freed_pages()
         self._idle_bytes = 0
 
 

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from shardwise.comm.groups import Groups
+from shardwise.comm.heap import release_freed_pages
 from shardwise.comm.pool import BufferPool, has_views
 from shardwise.comm.transport import Transfer, Transport, finish
 from shardwise.platforms.seam import Parameter
 from shardwise.sharding.gradients import FlatGradients
-from shardwise.sharding.heap import release_freed_pages
 from shardwise.sharding.layout import Placement, lay_out
 from shardwise.sharding.partition import UnitPlan, plan_buffers
 from shardwise.sharding.storage import Storage

@@ -1,4 +1,4 @@
-"""Give freed memory back to the system while a model is being sharded."""
+"""Give freed memory back to the system."""
 
 import ctypes
 import sys
