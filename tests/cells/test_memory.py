@@ -1,5 +1,6 @@
 """Resident memory, as the system counts it."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -14,8 +15,15 @@ def _megabytes(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def _count_live_blocks_only():
+    """The holes in glibc's heap differ from run to run by more than the differences that are tested here."""
+    mmap_threshold = -3
+    assert ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 16)
+
+
 def _peaks(stage, width, depth, marks):
     """The size of the weights, and the peak of each stretch of steps."""
+    _count_live_blocks_only()
     engine = engine_for(seeded(Transformer, width, depth), stage, "AdamW")
     peaks = []
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
@@ -36,6 +44,7 @@ def test_stage_3_peaks_below_stage_0():
 
 
 def _plain_peaks(width, depth, marks):
+    _count_live_blocks_only()
     ms.runtime.launch_blocking()
     cell, peaks = seeded(Transformer, width, depth), []
     weights = cell.trainable_params()
