@@ -212,6 +212,8 @@ def _misuse():
     for bad, message in ((model, "already been called"), (model.blocks[0], "inside out"), (Mlp().blocks, "container")):
         with pytest.raises(shardwise.ConfigError, match=message):
             shardwise.fully_shard(bad)
+    with pytest.raises(shardwise.ConfigError, match="takes torch modules, not object"):
+        shardwise.fully_shard(object())
     with pytest.raises(shardwise.RankMismatchError, match=r"at weight \(rank 0: is \[1, 2\]"):
         shardwise.fully_shard(nn.Linear(2, 1 + dist.get_rank()))
     frozen = shardwise.fully_shard(Mlp().requires_grad_(False)).requires_grad_(True)

@@ -38,7 +38,9 @@ def fully_shard(
     Afterwards `module.parameters()` are this rank's flat shards, for any elementwise optimizer.
     A 2-D `mesh` is (replicate, shard). `ignored_params` are left alone; `replicate_params` stay whole and are averaged.
     """
-    modules = [module] if isinstance(module, nn.Module) else list(module)
+    modules = list(module) if isinstance(module, Iterable) and not isinstance(module, nn.Module) else [module]
+    for other in (each for each in modules if not isinstance(each, nn.Module)):
+        raise ConfigError(f"fully_shard takes torch modules, not {type(other).__name__}; give a Cell to initialize")
     if not modules or any(type(each).forward is nn.Module.forward for each in modules):
         raise ConfigError("fully_shard needs a module with a forward, or a list of them; shard a container's members")
     if any(REGISTRATION in vars(each) for each in modules):
