@@ -147,7 +147,7 @@ def _tiny_layers():
 
 def test_tiny_layers_share_their_gathers():
     gathers, reshards, reductions = run_ranks(2, _tiny_layers)[0]
-    assert gathers == reductions == 25
+    assert gathers == reductions == 7
     assert reshards == 2 * gathers - 1
 
 

@@ -61,6 +61,8 @@ class Executor:
         if not self._units[unit].buffers:
             return
         with self._timeline.range(f"{phase} unshard:{self._units[unit].name}"):
+            if self._units[unit].bound:
+                return
             self._gather(_Action.UNSHARD, [unit], phase)
             with self._timeline.waiting():
                 self._units[unit].finish_gather()
@@ -68,7 +70,8 @@ class Executor:
                 self._units[unit].bind()
 
     def prefetch(self, units: Sequence[int], phase: Phase) -> None:
-        self._gather(_Action.PREFETCH, units, phase)
+        if not all(self._units[unit].present for unit in units):
+            self._gather(_Action.PREFETCH, units, phase)
 
     def reshard(self, unit: int) -> None:
         if self._units[unit].buffers and self._units[unit].present:

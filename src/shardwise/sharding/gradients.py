@@ -18,6 +18,7 @@ class FlatGradients:
 
     def __init__(self, layout: FlatLayout, placement: Placement, storage: Storage, groups: Groups) -> None:
         self._layout = layout
+        self._places = [slot.within(layout.whole) for slot in layout.slots]
         self._dtype = storage.gradient
         self._wire_dtype = storage.wire
         offloaded = storage.trainable and storage.state_store != Store(groups.device)
@@ -55,7 +56,7 @@ class FlatGradients:
         if self._local is None and factor == 1 and self._can_be_sent_as_it_is(gradient):
             self._local, self._local_is_borrowed = gradient.view(-1), True
         else:
-            target = self._writable_local()[self._layout.slots[index].within(self._layout.whole)].view(gradient.shape)
+            target = self._writable_local()[self._places[index]].view(gradient.shape)
             if index in self._in_local:
                 target.add_(gradient, alpha=factor)
             else:
@@ -68,9 +69,9 @@ class FlatGradients:
     def scatter(self) -> Transfer:
         """Send off what this rank has so far, which may be nothing but zeros."""
         buffer = self._take(len(self._layout.whole), self._dtype) if self._local is None else self._local
-        for index, slot in enumerate(self._layout.slots):
+        for index, place in enumerate(self._places):
             if index not in self._in_local:
-                buffer[slot.within(self._layout.whole)].zero_()
+                buffer[place].zero_()
         borrowed = buffer if self._local_is_borrowed else None
         self._local, self._in_local, self._local_is_borrowed = None, set(), False
         self.replicas_differ = self._replicas is not None

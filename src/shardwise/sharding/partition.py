@@ -16,7 +16,8 @@ _LARGEST_UNIT = 1 << 28
 _LARGEST_BUCKET = 1 << 22
 # Below this many elements, a gather costs little more than its messages' latency.
 _WORTH_A_GATHER = 1 << 18
-_FEWEST_UNITS = 24
+_MANY_UNITS = 24
+_FEWEST_JOINED_UNITS = 6
 
 
 @dataclass
@@ -57,8 +58,10 @@ def plan_buffers(plan: UnitPlan, storage_of: Mapping[Any, Storage]) -> list[tupl
 
 
 def _join_tiny(plans: Sequence[UnitPlan]) -> list[UnitPlan]:
-    """Neighbours share a unit while it stays small, both in itself and beside the model."""
-    limit = min(_WORTH_A_GATHER, sum(_size(plan.parameters) for plan in plans) // _FEWEST_UNITS)
+    """In a model of many units, neighbours share one while it stays small, both in itself and beside the model."""
+    if len(plans) <= _MANY_UNITS:
+        return list(plans)
+    limit = min(_WORTH_A_GATHER, sum(_size(plan.parameters) for plan in plans) // _FEWEST_JOINED_UNITS)
     joined, filled = list[UnitPlan](), 0
     for plan in plans:
         if not joined or filled + _size(plan.parameters) > limit:

@@ -224,6 +224,8 @@ class Scheduler:
         self._release(unused)
 
     def _return_borrowed(self, keep: Sequence[int] = ()) -> None:
+        if not self._borrowed:
+            return
         returned = [unit for unit in self._borrowed if unit not in keep and not self._actions.is_viewed(unit)]
         self._borrowed.difference_update(returned)
         self._release(returned)
@@ -248,8 +250,9 @@ class Scheduler:
             self._kept_size -= self.policies[unit].size
 
     def _release(self, units: Iterable[int]) -> None:
-        holders = (self._kept, self._predicted, self._asked_for, self._borrowed, self._pins)
         for unit in dict.fromkeys(units):
-            running = any(visit.unit == unit for visit in (*self._forwards, *self._backwards))
-            if not running and not any(unit in holder for holder in holders):
+            if unit in self._predicted or unit in self._kept or unit in self._asked_for:
+                continue
+            running = [visit.unit for visit in self._forwards + self._backwards]
+            if unit not in running and unit not in self._borrowed and unit not in self._pins:
                 self._actions.reshard(unit)

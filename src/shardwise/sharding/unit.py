@@ -25,6 +25,8 @@ class FlatBuffer:
         self.placement = placement if storage.trainable else placement.without_state()
         self.layout = lay_out([p.shape for p in parameters], self.placement, dist.get_rank())
         self.weights = FlatWeights(self.layout, self.placement, storage)
+        self._places = [_place(p.shape, slot.start) for p, slot in zip(parameters, self.layout.slots, strict=True)]
+        self._owned = [slot.within(self.layout.state) for slot in self.layout.slots]
         self.full = None if placement.transient else self.weights.shard
         """All the weights, in the compute dtype. At rest, a transient buffer has none."""
 
@@ -36,12 +38,12 @@ class FlatBuffer:
     def view(self, index: int) -> torch.Tensor:
         """One parameter's full weights."""
         assert self.full is not None
-        slot = self.layout.slots[index]
-        return self.full[slot.start : slot.stop].view(self.parameters[index].shape)
+        shape, strides, start = self._places[index]
+        return self.full.as_strided(shape, strides, self.full.storage_offset() + start)
 
     def owned(self, index: int, state: torch.Tensor) -> torch.Tensor:
         """One parameter's part of this rank's masters or gradients: flat, unless state is not cut at all."""
-        part = state[self.layout.slots[index].within(self.layout.state)]
+        part = state[self._owned[index]]
         return part.view(self.parameters[index].shape) if self.placement.state_shards == 1 else part
 
 
@@ -129,6 +131,11 @@ class Unit:
             full, buffer.full = buffer.full, None
             pool.give_back(full)
         self.bound = self._lent_for_writing = False
+
+
+def _place(shape: tuple[int, ...], start: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """Worked out once, since a model of small layers makes thousands of views a step."""
+    return shape, torch.empty(shape, device="meta").stride(), start
 
 
 def _then_give_back(transfer: Transfer, full: torch.Tensor, pool: BufferPool) -> Transfer:
