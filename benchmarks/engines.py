@@ -32,6 +32,8 @@ def prepare(engine: str, model: nn.Module, job: Job, precision: str, device: tor
     name, *variants = engine.split("+")
     kind, _, stage = name.partition("-")
     dtype = DTYPES[precision]
+    for tensor in model.parameters():  # DeepSpeed takes its masters after the cast, and would start from other weights
+        tensor.data.copy_(tensor.data.to(dtype))
     if kind == "shardwise":
         changes = {}
         for variant in variants:
