@@ -228,3 +228,20 @@ def test_deepspeed_s_flags(tmp_path, flags, passed, visible):
 def test_deepspeed_s_flags_that_cannot_be_followed(tmp_path, flags, message):
     status, output = shardwise(tmp_path, "run", *flags, script(tmp_path, ""), env={"CUDA_VISIBLE_DEVICES": "0,1"})
     assert status == 1 and message in output, output
+
+
+def test_a_script_may_end_right_after_a_collective(tmp_path):
+    body = """
+        import shardwise, torch
+        shardwise.init_distributed("gloo")
+        # Make gloo's workers lose the race with Python's shutdown, as they do now and then on a busy machine.
+        sys.setswitchinterval(10)
+        core = {min(os.sched_getaffinity(0))}
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, core)
+            if "runloop" in open(f"/proc/self/task/{thread}/comm").read().lower():
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        torch.distributed.all_reduce(torch.ones(4))
+    """
+    status, output = shardwise(tmp_path, "run", "--nproc", 2, script(tmp_path, body))
+    assert status == 0, output

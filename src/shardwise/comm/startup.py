@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from shardwise.comm.threads import let_workers_finish_at_exit
 from shardwise.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ def init_distributed(
     world_size: int = -1,
 ) -> None:
     """Start the default process group, unless there is one. Without a launcher this process is the only rank."""
+    let_workers_finish_at_exit()
     if dist.is_initialized():
         return
     if dist_init_required is False:

@@ -1,12 +1,24 @@
-"""Keep the network threads of our own gloo groups from interrupting the ranks that they work for."""
+"""Keep gloo's threads from interrupting the ranks that they work for, and from aborting them at exit."""
 
+import atexit
 import contextlib
+import functools
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 _TASKS = Path("/proc/self/task")
+
+
+@functools.cache
+def let_workers_finish_at_exit() -> None:
+    """A worker frees a collective's tensors after its caller has gone on, and needs the GIL for that.
+
+    If Python has begun to shut down by then, the process aborts. A worker cannot be joined, but sleep frees the GIL.
+    """
+    atexit.register(time.sleep, 0.2)
 
 
 @contextlib.contextmanager
