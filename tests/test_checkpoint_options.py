@@ -92,7 +92,7 @@ def _half_weights(root):
     for stage in (1, 3):
         engine = train(engine_of(settings(stage, {"stage3_gather_16bit_weights_on_model_save": True}, **BF16)), [0])
         assert engine.save_16bit_model(root / str(stage)) is True
-        expected = engine.module_state_dict()
+        expected = dict(engine.module_state_dict())
         assert_same(dict(torch.load(root / str(stage) / "pytorch_model.bin")), expected)
         engine.save_16bit_model(root / str(stage), "model.safetensors", exclude_frozen_parameters=True)
         trained = {name: tensor for name, tensor in expected.items() if not name.startswith("frozen")}

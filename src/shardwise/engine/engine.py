@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -214,13 +215,14 @@ class Engine(nn.Module):
 
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
         """The weights that the model computes with, whole, on the CPU. At stage 3 all ranks call it."""
-        return full_state_dict(self.module, masters=False, exclude_frozen_parameters=exclude_frozen_parameters)
+        state = full_state_dict(self.module, masters=False, exclude_frozen_parameters=exclude_frozen_parameters)
+        return OrderedDict(state)  # like torch's, on which libraries set attributes
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         state = full_state_dict(
             self.module, masters=False, rank0_only=True, exclude_frozen_parameters=exclude_frozen_parameters
         )
-        return state if self.global_rank == 0 else None
+        return OrderedDict(state) if self.global_rank == 0 else None
 
     def save_checkpoint(
         self,

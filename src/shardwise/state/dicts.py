@@ -1,6 +1,5 @@
 """State dicts with whole tensors."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +28,7 @@ def full_state_dict(
             owner.adopt_edits(allow_displaced=True)
     keep = not rank0_only or dist.get_rank() == 0
     copies: dict[int, torch.Tensor | None] = {}
-    whole: dict[str, Any] = OrderedDict()  # like torch's, on which libraries set attributes
+    whole = {}
     for key, value in state.items():
         if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
             continue
