@@ -218,7 +218,7 @@ class Tiny(Net):
     def __init__(self):
         nn.Cell.__init__(self)
         self.layers = nn.CellList([nn.Dense(5, 5) for _ in range(4)])
-        self.spare = nn.CellList([nn.Dense(30, 30) for _ in range(2)])  # beside which the layers are tiny
+        self.spare = nn.CellList([nn.Dense(n, n) for n in [5, *[3] * 22]])  # only a model of many units joins any
         for weight in self.spare.get_parameters():
             weight.requires_grad = False
         self.layers[1].recompute()
