@@ -43,7 +43,7 @@ $(MINDSPORE_VENV)/.installed: pyproject.toml requirements-mindspore.txt
 	touch $@
 
 test-mindspore: $(MINDSPORE_VENV)/.installed
-	$(MINDSPORE_VENV)/bin/python -m pytest tests/cells tests/test_platform_contract.py $(ARGS)
+	$(MINDSPORE_VENV)/bin/python -m pytest tests/cells tests/platforms/test_platform_contract.py $(ARGS)
 
 $(BENCH_VENV)/.installed: pyproject.toml requirements-dev.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH_VENV)

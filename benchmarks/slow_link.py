@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from shardwise.comm.transport import PeerTransport, Transfer
+from shardwise.distributed.transports import PeerTransport, Transfer
 from shardwise.sharding.scheduler import Scheduler
 
 DELAY_SECONDS, BYTES_A_SECOND = 0.002, 250e6

@@ -19,7 +19,7 @@ import time
 import torch
 from torch import nn
 
-from shardwise.offload.conveyor import Conveyor
+from shardwise.offload.pipeline import OffloadPipeline
 from shardwise.offload.stores import Store
 from shardwise.optim.mapping import algorithm_of
 from shardwise.optim.rules import Fused, Row, sum_of_squares
@@ -46,11 +46,11 @@ class Shardwise(Update):
     def __init__(self, weights):
         super().__init__(weights)
         self.optimizer = torch.optim.AdamW(self.masters, **OPTIONS)
-        self.rule = Fused(self.optimizer, algorithm_of(self.optimizer), torch.float32, Conveyor())
+        self.rule = Fused(self.optimizer, algorithm_of(self.optimizer), torch.float32, OffloadPipeline())
         self.rows = [Row(master, 0, half, Store(CPU)) for master, half in zip(self.masters, self.halves, strict=True)]
 
     def squares(self, gradients):
-        return float(sum_of_squares(gradients, CPU, Conveyor()))
+        return float(sum_of_squares(gradients, CPU, OffloadPipeline()))
 
     def step(self, gradients, factor):
         self.rule.apply(list(zip(self.rows, gradients, strict=True)), factor)

@@ -18,7 +18,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from safetensors.torch import save_file
 
 TESTS = Path(__file__).parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
+sys.path.insert(0, str(TESTS / "helpers"))
 
 from checkpointed import DEEPSPEED_RUNS, loss_on, tied, two_groups  # noqa: E402
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 # The server that ranks fork from is a new interpreter, and has to find `preloaded`.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+HELPERS = Path(__file__).with_name("helpers")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HELPERS), os.environ.get("PYTHONPATH")]))
 
 
 def pytest_runtest_setup(item):

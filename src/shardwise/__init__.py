@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
     from shardwise import checkpointing, optim, zero
-    from shardwise.comm.startup import init_distributed
     from shardwise.composable.api import clip_grad_norm_, fully_shard
     from shardwise.composable.checkpoints import load_checkpoint, save_checkpoint, wait_for_checkpoint
+    from shardwise.distributed.startup import init_distributed
     from shardwise.engine.engine import Engine
     from shardwise.engine.initialize import initialize
     from shardwise.integrations.alias import as_deepspeed
@@ -80,7 +80,7 @@ _HOMES = {
     **dict.fromkeys(["load_checkpoint", "save_checkpoint", "wait_for_checkpoint"], "composable.checkpoints"),
     "add_config_arguments": "launch.arguments",
     "as_deepspeed": "integrations.alias",
-    "init_distributed": "comm.startup",
+    "init_distributed": "distributed.startup",
     "initialize": "engine.initialize",
     **{name: "state.access" for name in __all__ if name.startswith("safe_")},
 }

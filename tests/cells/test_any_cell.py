@@ -17,7 +17,7 @@ from twin import at_every_stage, gathered_units
 
 import shardwise
 from cells.plain import assert_same, engine_for, seeded, train, train_plainly, weights_of
-from shardwise.sharding.gradients import FlatGradients
+from shardwise.sharding.flat_gradients import FlatGradients
 
 
 class Layer(nn.Cell):

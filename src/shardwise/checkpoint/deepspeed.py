@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.deepspeed_layouts import Place, each_cut, end_to_end, joined, recognised, stale_ranks
-from shardwise.checkpoint.live import plain_name
+from shardwise.checkpoint.encoding import needs_opt_in
 from shardwise.checkpoint.load_model import warn_once
 from shardwise.checkpoint.stored import Member, StoredOptimizer, StoredTensor, inside, some_of
 from shardwise.checkpoint.torch_pickles import Inert, check_archive, first_inert, read_pickle
-from shardwise.checkpoint.values import needs_opt_in
+from shardwise.checkpoint.training_state import plain_name
 from shardwise.errors import CheckpointError
 
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
@@ -56,7 +56,7 @@ class DeepSpeedCheckpoint:
         except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
             raise CheckpointError(f"{folder} is not laid out as DeepSpeed's checkpoints are: {error!r}") from error
 
-    def optimizer(self, live: Sequence[Sequence[Member]], rank: int) -> StoredOptimizer | None:
+    def optimizer(self, training: Sequence[Sequence[Member]], rank: int) -> StoredOptimizer | None:
         if self._lacks_optimizer_files:
             raise CheckpointError(
                 f"{self._folder / _OPTIMIZER_PART.format(0)} is missing; for weights alone, pass load_module_only=True"
@@ -67,7 +67,7 @@ class DeepSpeedCheckpoint:
         if self._places:
             return _Optimizer(states, self._places)
         try:
-            return _Optimizer(states, _by_position(states[0], live))
+            return _Optimizer(states, _by_position(states[0], training))
         except CheckpointError as error:  # which matters only if the state is asked for
             return _Optimizer(states, {}, error)
 
@@ -228,11 +228,11 @@ def _loss_scale(wrapper: Mapping[str, Any]) -> dict[str, Any] | None:
     return {"scale": float(fields["cur_scale"]), "credit": fields.get("cur_hysteresis", 1), "clean_steps": clean_steps}
 
 
-def _by_position(saved: Mapping[str, Any], live: Sequence[Sequence[Member]]) -> dict[str, Place]:
+def _by_position(saved: Mapping[str, Any], training: Sequence[Sequence[Member]]) -> dict[str, Place]:
     """Stage 0 in fp32 numbers its parameters, with or without the frozen ones, and drops empty groups."""
     numbers = [group["params"] for group in saved["param_groups"] if group["params"]]
     for with_frozen in (True, False):
-        groups = [kept for group in live if (kept := [member for member in group if with_frozen or member.trained])]
+        groups = [kept for group in training if (kept := [member for member in group if with_frozen or member.trained])]
         if list(map(len, groups)) == list(map(len, numbers)):
             pairs = [pair for both in zip(groups, numbers, strict=True) for pair in zip(*both, strict=True)]
             moments = [(member, saved["state"].get(number, {})) for member, number in pairs]

@@ -101,8 +101,10 @@ def stale_ranks(masters: StoredTensor, weight: torch.Tensor) -> dict[int, bool]:
         if count := min(piece.stop - piece.start, 1024):
             sample = torch.empty(count, dtype=masters.dtype, device="cpu")
             piece.read_into(sample, 0)
-            rounded = weight.detach().reshape(-1)[piece.start : piece.start + count].to(sample.dtype)
-            verdicts[rank] = not torch.allclose(rounded, sample, limits.eps, limits.smallest_normal, equal_nan=True)
+            low_precision = weight.detach().reshape(-1)[piece.start : piece.start + count].to(sample.dtype)
+            verdicts[rank] = not torch.allclose(
+                low_precision, sample, limits.eps, limits.smallest_normal, equal_nan=True
+            )
     return verdicts
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
+from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.finding import find_tag, open_folder, tags_in
-from shardwise.checkpoint.live import Live
 from shardwise.checkpoint.load_model import Change, call_custom_loader, plan_model
 from shardwise.checkpoint.load_optimizer import plan_optimizer
 from shardwise.checkpoint.native import NativeCheckpoint
 from shardwise.checkpoint.random_state import fingerprints, generators
 from shardwise.checkpoint.stored import Checkpoint, some_of
-from shardwise.checkpoint.together import together
-from shardwise.comm.agreement import describe_by_rank
+from shardwise.checkpoint.training_state import TrainingState
+from shardwise.distributed.coordinator import describe_by_rank
 from shardwise.errors import RankMismatchError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class LoadOptions:
 
 
 def load(
-    live: Live,
+    training: TrainingState,
     root: str | os.PathLike[str],
     tag: str | None,
     options: LoadOptions,
@@ -43,30 +43,30 @@ def load(
     custom_load_fn: Callable[..., Any] | None = None,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     """The ranks must have met. `plan_more` is given the checkpoint, and the rank whose records this one takes."""
-    sharded, root = live.sharded, Path(root)
-    agreement, failure = sharded.agreement, f"nothing was loaded from {root}"
+    sharded, root = training.sharded, Path(root)
+    coordinator, failure = sharded.coordinator, f"nothing was loaded from {root}"
     if sharded.scheduler.has_pins:
         raise UsageError("a checkpoint cannot be loaded while weights are held whole, by GatheredParameters or unshard")
     opened: list[Checkpoint] = []
 
     def choose() -> list[str | None]:
         call = f"tag {tag!r} with {options}{' and custom_load_fn' * bool(custom_load_fn)}"
-        found = find_tag(root, tag) if agreement.rank == 0 else None
+        found = find_tag(root, tag) if coordinator.rank == 0 else None
         if found is None:
             return [call, None, None]
         opened.append(open_folder(root / found, allow_pickle=options.allow_pickle))
         return [call, found, opened[0].manifest.id if isinstance(opened[0], NativeCheckpoint) else None]
 
-    calls, (found, *_), (save_id, *_) = zip(*together(agreement, failure, choose), strict=True)
+    calls, (found, *_), (save_id, *_) = zip(*on_all_ranks(coordinator, failure, choose), strict=True)
     if len(set(calls)) > 1:
         raise RankMismatchError(f"all ranks must load alike, but {describe_by_rank(calls, 'loading')}")
     if found is None:
-        if agreement.rank == 0:
+        if coordinator.rank == 0:
             others = f"; pass a tag to load one of {some_of(tags[::-1])}" if (tags := tags_in(root)) else ""
             logger.warning("%s has no `latest` file, so nothing was loaded%s", root, others)
         return None, None
 
-    streams = agreement.share_json(fingerprints(sharded))
+    streams = coordinator.share_json(fingerprints(sharded))
     changes: list[Change] = []
     client_state: dict[str, Any] = {}
 
@@ -75,13 +75,13 @@ def load(
             opened.append(open_folder(root / found, allow_pickle=options.allow_pickle, save_id=save_id))
         checkpoint = opened[0]
         if not checkpoint.checks_pieces:
-            for path in checkpoint.files()[agreement.rank :: agreement.size]:
+            for path in checkpoint.files()[coordinator.rank :: coordinator.size]:
                 checkpoint.check_file(path)
-        rank = agreement.rank if checkpoint.ranks == agreement.size else 0
-        changes.extend(plan_model(live, checkpoint, rank, strict=options.strict, custom=bool(custom_load_fn)))
-        changes.extend(plan_optimizer(live, checkpoint, rank, state=options.optimizer, scheduler=options.scheduler))
+        rank = coordinator.rank if checkpoint.ranks == coordinator.size else 0
+        changes.extend(plan_model(training, checkpoint, rank, strict=options.strict, custom=bool(custom_load_fn)))
+        changes.extend(plan_optimizer(training, checkpoint, rank, state=options.optimizer, scheduler=options.scheduler))
         changes.extend(plan_more(checkpoint, rank) if plan_more else ())
-        changes.extend(_plan_random_state(checkpoint, live, streams) if options.progress else ())
+        changes.extend(_plan_random_state(checkpoint, training, streams) if options.progress else ())
         client_state.update(checkpoint.record("client_state", rank) or {})
 
     @torch.no_grad()
@@ -89,20 +89,24 @@ def load(
         for change in changes:
             change()
 
-    together(agreement, failure, plan)
+    on_all_ranks(coordinator, failure, plan)
     sharded.adopt_edits()
     if custom_load_fn:
-        call_custom_loader(live, opened[0], custom_load_fn)
-    meet = functools.partial(sharded.meet, "load_checkpoint")
-    together(agreement, f"loading {root / found} stopped half way, so the model is in no fit state", apply, meet)
+        call_custom_loader(training, opened[0], custom_load_fn)
+    barrier = functools.partial(sharded.barrier, "load_checkpoint")
+    on_all_ranks(
+        coordinator, f"loading {root / found} stopped half way, so the model is in no fit state", apply, barrier
+    )
     sharded.publish()
     return str(opened[0].path), client_state
 
 
-def _plan_random_state(checkpoint: Checkpoint, live: Live, streams: list[dict[str, str]]) -> Iterator[Change]:
+def _plan_random_state(
+    checkpoint: Checkpoint, training: TrainingState, streams: list[dict[str, str]]
+) -> Iterator[Change]:
     """A new rank joins a stream that all ranks shared. Otherwise it keeps its own, and repeats no other's dropout."""
-    rank = live.sharded.agreement.rank
-    for name, (_, set_state) in generators(live.sharded).items():
+    rank = training.sharded.coordinator.rank
+    for name, (_, set_state) in generators(training.sharded).items():
         if rank < checkpoint.ranks:
             state = checkpoint.record(name, rank)
         else:

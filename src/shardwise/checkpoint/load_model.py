@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise.checkpoint.live import Live, first_element
+from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.stored import Checkpoint, StoredTensor, some_of
-from shardwise.checkpoint.together import together
+from shardwise.checkpoint.training_state import TrainingState, first_element
 from shardwise.errors import CheckpointError
-from shardwise.offload.disk import put_away
+from shardwise.offload.disk import evict
 from shardwise.precision.rounding import adopt_edits
 from shardwise.sharding.model import Slot
 from shardwise.state.gathered import GatheredParameters
@@ -28,17 +28,19 @@ def warn_once(message: str) -> None:
         logger.warning(message)
 
 
-def stored_names(live: Live, checkpoint: Checkpoint) -> dict[Slot, str]:
+def stored_names(training: TrainingState, checkpoint: Checkpoint) -> dict[Slot, str]:
     """For each parameter that the checkpoint has under any of its names, the name in `checkpoint.weights`."""
     found: dict[Slot, str] = {}
-    for name, slot in live.slots.items():
+    for name, slot in training.slots.items():
         if (stored := checkpoint.ties.get(name, name)) in checkpoint.weights:
             found.setdefault(slot, stored)
     return found
 
 
-def plan_model(live: Live, checkpoint: Checkpoint, rank: int, *, strict: bool, custom: bool) -> Iterator[Change]:
-    names = stored_names(live, checkpoint)
+def plan_model(
+    training: TrainingState, checkpoint: Checkpoint, rank: int, *, strict: bool, custom: bool
+) -> Iterator[Change]:
+    names = stored_names(training, checkpoint)
     if custom:
         for stored in checkpoint.weights.values():
             stored.check()
@@ -48,39 +50,41 @@ def plan_model(live: Live, checkpoint: Checkpoint, rank: int, *, strict: bool, c
         return
     own_buffers, extras = checkpoint.record("buffers", rank) or {}, checkpoint.record("extra_state", rank) or {}
     # To DeepSpeed's files, extra state that is a tensor looks like a weight.
-    extras |= {key: checkpoint.weights[key].read() for key in live.extras if key in checkpoint.weights}
-    _require_same_model(live, checkpoint, names, extras, strict=strict)
+    extras |= {key: checkpoint.weights[key].read() for key in training.extras if key in checkpoint.weights}
+    _require_same_model(training, checkpoint, names, extras, strict=strict)
     for slot, name in names.items():
         checkpoint.weights[name].check(first_element(slot), slot.master().numel())
         yield functools.partial(_read_parameter, slot, checkpoint.weights[name])
-    for name, buffer in live.buffers.items():
+    for name, buffer in training.buffers.items():
         if name in own_buffers:
             yield functools.partial(buffer.copy_, own_buffers[name])
         elif (name := checkpoint.ties.get(name, name)) in checkpoint.weights:
             yield functools.partial(buffer.copy_, checkpoint.weights[name].read())
-    if extras := {key: value for key, value in extras.items() if key in live.extras}:
-        yield functools.partial(live.module.load_state_dict, extras, strict=False)
+    if extras := {key: value for key, value in extras.items() if key in training.extras}:
+        yield functools.partial(training.module.load_state_dict, extras, strict=False)
 
 
-def call_custom_loader(live: Live, checkpoint: Checkpoint, loader: Callable[..., Any]) -> None:
+def call_custom_loader(training: TrainingState, checkpoint: Checkpoint, loader: Callable[..., Any]) -> None:
     """As on DeepSpeed, it is given the whole state dict and a model whose parameters are whole."""
 
     def call() -> None:
         source = {name: stored.read() for name, stored in checkpoint.weights.items()}
         source |= {name: source[target] for name, target in checkpoint.ties.items()}
         source |= checkpoint.record("extra_state", 0) or {}
-        with GatheredParameters(live.module.parameters()), torch.no_grad():
-            loader(src=source, dst=live.module)
-        live.sharded.adopt_edits()
+        with GatheredParameters(training.module.parameters()), torch.no_grad():
+            loader(src=source, dst=training.module)
+        training.sharded.adopt_edits()
 
-    together(live.sharded.agreement, "custom_load_fn failed", call, lambda: live.sharded.meet("custom_load_fn"))
+    on_all_ranks(
+        training.sharded.coordinator, "custom_load_fn failed", call, lambda: training.sharded.barrier("custom_load_fn")
+    )
 
 
 def _require_same_model(
-    live: Live, checkpoint: Checkpoint, names: dict[Slot, str], extras: dict[str, Any], *, strict: bool
+    training: TrainingState, checkpoint: Checkpoint, names: dict[Slot, str], extras: dict[str, Any], *, strict: bool
 ) -> None:
-    here = {name: (slot.parameter.shape, slot.master().dtype) for name, slot in live.slots.items()}
-    here |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in live.buffers.items()}
+    here = {name: (slot.parameter.shape, slot.master().dtype) for name, slot in training.slots.items()}
+    here |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in training.buffers.items()}
     stored = checkpoint.weights | {name: checkpoint.weights[target] for name, target in checkpoint.ties.items()}
     misfits = [
         f"{name} is {list(stored[name].shape)}, {stored[name].dtype} there and {list(shape)}, {dtype} here"
@@ -90,13 +94,15 @@ def _require_same_model(
     if misfits:
         raise CheckpointError(f"it is of another model: {some_of(misfits, 3)}")
     excluded = set(checkpoint.excluded)
-    present = {*stored, *excluded, *extras, *(name for name, slot in live.slots.items() if slot in names)}
+    present = {*stored, *excluded, *extras, *(name for name, slot in training.slots.items() if slot in names)}
     untied = [
-        name for name, slot in live.slots.items() if name in stored and checkpoint.ties.get(name, name) != names[slot]
+        name
+        for name, slot in training.slots.items()
+        if name in stored and checkpoint.ties.get(name, name) != names[slot]
     ]
     differences = {
-        "it lacks": [name for name in (*here, *live.extras) if name not in present],
-        "the model lacks": [name for name in (*stored, *extras) if name not in here and name not in live.extras],
+        "it lacks": [name for name in (*here, *training.extras) if name not in present],
+        "the model lacks": [name for name in (*stored, *extras) if name not in here and name not in training.extras],
         "the model ties, and it does not,": untied,
     }
     report = "; ".join(f"{what} {some_of(which)}" for what, which in differences.items() if which)
@@ -113,9 +119,9 @@ def _kind(dtype: torch.dtype) -> object:
 
 def _read_parameter(slot: Slot, stored: StoredTensor) -> None:
     stored.read_into(slot.master(), first_element(slot))
-    if (rounded := slot.buffer.weights.rounded) is not None:
-        put_away(slot.buffer.owned(slot.index, rounded).copy_(slot.master()))
-    put_away(slot.master())
+    if (low_precision := slot.buffer.weights.low_precision) is not None:
+        evict(slot.buffer.owned(slot.index, low_precision).copy_(slot.master()))
+    evict(slot.master())
     parameter: Any = slot.parameter
     torch.autograd.graph.increment_version(parameter.tensor)  # a graph from before must refuse to run backward
 
@@ -127,4 +133,4 @@ def _restore_precision(slot: Slot, stored: StoredTensor) -> None:
         saved = torch.empty_like(master)
         stored.read_into(saved, first_element(slot))
         adopt_edits(saved, master.to(compute))
-        put_away(master.copy_(saved))
+        evict(master.copy_(saved))

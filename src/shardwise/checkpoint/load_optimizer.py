@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.live import Held, Live
 from shardwise.checkpoint.load_model import Change, stored_names, warn_once
 from shardwise.checkpoint.snapshot import SCALAR_STATE
 from shardwise.checkpoint.stored import Checkpoint, StoredOptimizer, StoredTensor
+from shardwise.checkpoint.training_state import Held, TrainingState
 from shardwise.errors import CheckpointError
-from shardwise.offload.disk import put_away
+from shardwise.offload.disk import evict
 from shardwise.optim.algorithms import Algorithm
 from shardwise.optim.mapping import algorithm_of
 
@@ -23,50 +23,52 @@ _FRESH = "to start with fresh state, pass load_optimizer_states=False"
 _TELLING_OPTIONS = frozenset({"alpha", "betas", "eps", "momentum", "rho"})
 
 
-def plan_optimizer(live: Live, checkpoint: Checkpoint, rank: int, *, state: bool, scheduler: bool) -> Iterator[Change]:
-    if live.optimizer is None or not (state or scheduler):
+def plan_optimizer(
+    training: TrainingState, checkpoint: Checkpoint, rank: int, *, state: bool, scheduler: bool
+) -> Iterator[Change]:
+    if training.optimizer is None or not (state or scheduler):
         return
-    stored = checkpoint.optimizer(live.groups, rank)
-    schedule = checkpoint.record("scheduler", rank) if scheduler and live.scheduler is not None else None
+    stored = checkpoint.optimizer(training.groups, rank)
+    schedule = checkpoint.record("scheduler", rank) if scheduler and training.scheduler is not None else None
     if stored is None:
         warn_once(f"{checkpoint.path.parent} holds no optimizer state, so the optimizer goes on from what it has")
         return
-    sources = _match_groups(live, checkpoint, stored)
+    sources = _match_groups(training, checkpoint, stored)
     if state:
-        _require_same_optimizer(live, stored)
+        _require_same_optimizer(training, stored)
         if extras := checkpoint.record("optimizer_extras", rank):
-            if checkpoint.ranks not in (1, live.sharded.agreement.size) and not checkpoint.is_uniform(
+            if checkpoint.ranks not in (1, training.sharded.coordinator.size) and not checkpoint.is_uniform(
                 "optimizer_extras"
             ):
                 raise CheckpointError(f"the optimizer keeps state of its own that differs by rank; {_FRESH}")
-            yield functools.partial(live.write_extras, extras)
-        yield from _plan_state(live, checkpoint, stored, rank)
+            yield functools.partial(training.write_extras, extras)
+        yield from _plan_state(training, checkpoint, stored, rank)
     # The current rate belongs to the schedule, if there is one.
-    with_rates = state if live.scheduler is None else schedule is not None
+    with_rates = state if training.scheduler is None else schedule is not None
     for place, source in enumerate(sources):
         saved = {} if source is None else stored.options[source]
         if state:
-            _require_same_variant(live.optimizer.param_groups[place], saved)
+            _require_same_variant(training.optimizer.param_groups[place], saved)
         wanted = [key for key in saved if (with_rates if key in _RATES else state) and key not in {*_HINTS, *_VARIANTS}]
-        yield functools.partial(_set_options, live.optimizer, place, {key: saved[key] for key in wanted})
+        yield functools.partial(_set_options, training.optimizer, place, {key: saved[key] for key in wanted})
     if schedule is not None:
-        _require_same_schedule(live, schedule, sources)
-        yield functools.partial(live.scheduler.load_state_dict, schedule["state"])
-    elif scheduler and hasattr(live.scheduler, "state_dict"):
+        _require_same_schedule(training, schedule, sources)
+        yield functools.partial(training.scheduler.load_state_dict, schedule["state"])
+    elif scheduler and hasattr(training.scheduler, "state_dict"):
         warn_once(f"{checkpoint.path.parent} holds no scheduler state, so the schedule goes on from where it is")
 
 
-def _require_same_optimizer(live: Live, stored: StoredOptimizer) -> None:
-    assert live.optimizer
+def _require_same_optimizer(training: TrainingState, stored: StoredOptimizer) -> None:
+    assert training.optimizer
     if stored.classes:
-        saved, classes = stored.classes[0], live.optimizer_classes()
+        saved, classes = stored.classes[0], training.optimizer_classes()
         same = saved in classes or classes[0] in stored.classes or ("Adam" in classes and "Adam" in stored.classes)
     else:
         options = _TELLING_OPTIONS.intersection(stored.options[0])
-        same = not options or options == _TELLING_OPTIONS.intersection(live.optimizer.defaults)
+        same = not options or options == _TELLING_OPTIONS.intersection(training.optimizer.defaults)
         saved = f"an optimizer with the options {', '.join(sorted(options))}"
     if not same:
-        raise CheckpointError(f"it holds the state of {saved}, not of {type(live.optimizer).__name__}; {_FRESH}")
+        raise CheckpointError(f"it holds the state of {saved}, not of {type(training.optimizer).__name__}; {_FRESH}")
 
 
 def _require_same_variant(group: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
@@ -81,9 +83,9 @@ def _set_options(optimizer: torch.optim.Optimizer, place: int, options: Mapping[
     optimizer.param_groups[place].update(options)
 
 
-def _require_same_schedule(live: Live, schedule: Mapping[str, Any], sources: list[int | None]) -> None:
-    kind, state, hint = type(live.scheduler).__name__, schedule["state"], "pass load_lr_scheduler_states=False"
-    counts_alike = ("last_batch_iteration" in state) == hasattr(live.scheduler, "last_batch_iteration")
+def _require_same_schedule(training: TrainingState, schedule: Mapping[str, Any], sources: list[int | None]) -> None:
+    kind, state, hint = type(training.scheduler).__name__, schedule["state"], "pass load_lr_scheduler_states=False"
+    counts_alike = ("last_batch_iteration" in state) == hasattr(training.scheduler, "last_batch_iteration")
     if schedule["class"] not in (None, kind) or not counts_alike:
         raise CheckpointError(
             f"it holds the state of {schedule['class'] or 'another scheduler'}, not of {kind}; to start anew, {hint}"
@@ -96,10 +98,12 @@ def _require_same_schedule(live: Live, schedule: Mapping[str, Any], sources: lis
         )
 
 
-def _match_groups(live: Live, checkpoint: Checkpoint, stored: StoredOptimizer) -> list[int | None]:
+def _match_groups(training: TrainingState, checkpoint: Checkpoint, stored: StoredOptimizer) -> list[int | None]:
     """For each group, the stored one that it continues: that of its parameters, or else that in its place."""
     home = {name: number for number, group in enumerate(stored.groups) for name in group}
-    origins = [{home[n] for m in group if (n := checkpoint.ties.get(m.name, m.name)) in home} for group in live.groups]
+    origins = [
+        {home[n] for m in group if (n := checkpoint.ties.get(m.name, m.name)) in home} for group in training.groups
+    ]
     claimed = [number for numbers in origins for number in numbers]
     sources: list[int | None] = []
     for place, numbers in enumerate(origins):
@@ -114,12 +118,17 @@ def _match_groups(live: Live, checkpoint: Checkpoint, stored: StoredOptimizer) -
     return sources
 
 
-def _plan_state(live: Live, checkpoint: Checkpoint, stored: StoredOptimizer, rank: int) -> Iterator[Change]:
-    assert live.optimizer
-    names, unsharded = stored_names(live, checkpoint), checkpoint.record("unsharded_state", rank) or {}
-    group_of = {id(tensor): group for group in live.optimizer.param_groups for tensor in group["params"]}
-    algorithm = algorithm_of(live.optimizer)
-    for name, held in [*((names.get(slot, ""), held) for slot, held in live.held.items()), *live.ignored.items()]:
+def _plan_state(
+    training: TrainingState, checkpoint: Checkpoint, stored: StoredOptimizer, rank: int
+) -> Iterator[Change]:
+    assert training.optimizer
+    names, unsharded = stored_names(training, checkpoint), checkpoint.record("unsharded_state", rank) or {}
+    group_of = {id(tensor): group for group in training.optimizer.param_groups for tensor in group["params"]}
+    algorithm = algorithm_of(training.optimizer)
+    for name, held in [
+        *((names.get(slot, ""), held) for slot, held in training.held.items()),
+        *training.ignored.items(),
+    ]:
         weight, count, group = checkpoint.weights.get(name), held.master.numel(), group_of[id(held.master)]
         state = {}
         if weight and count:
@@ -133,10 +142,10 @@ def _plan_state(live: Live, checkpoint: Checkpoint, stored: StoredOptimizer, ran
         for key in algorithm.moments_of(group) if state and isinstance(algorithm, Algorithm) else ():
             if key not in state or not getattr(state[key], "dtype", torch.float32).is_floating_point:
                 raise CheckpointError(
-                    f"the state of {name} has no {key!r} that {type(live.optimizer).__name__} can use; {_FRESH}"
+                    f"the state of {name} has no {key!r} that {type(training.optimizer).__name__} can use; {_FRESH}"
                 )
         on_device = bool(group.get("fused") or group.get("capturable"))
-        yield functools.partial(_restore, live, held, state, weight.dtype if weight else None, on_device)
+        yield functools.partial(_restore, training, held, state, weight.dtype if weight else None, on_device)
 
 
 def _is_array(value: Any) -> bool:
@@ -153,19 +162,21 @@ def _cut(state: Mapping[str, Any], shape: tuple[int, ...], held: Held) -> dict[s
     }
 
 
-def _restore(live: Live, held: Held, saved: dict[str, Any], saved_master: torch.dtype | None, on_device: bool) -> None:
-    if not saved and live.read_state(held).get("step") == 0:
+def _restore(
+    training: TrainingState, held: Held, saved: dict[str, Any], saved_master: torch.dtype | None, on_device: bool
+) -> None:
+    if not saved and training.read_state(held).get("step") == 0:
         return  # fresh already, and made by a constructor, as Adagrad's is
-    live.write_state(held, {})  # first, so that the state never exists twice
+    training.write_state(held, {})  # first, so that the state never exists twice
     master, state = held.master, {}
     for key, value in saved.items():
         if isinstance(value, StoredTensor):
-            dtype = live.moments or (master.dtype if value.dtype == saved_master else value.dtype)
+            dtype = training.moments or (master.dtype if value.dtype == saved_master else value.dtype)
             state[key] = held.store.zeros(master.numel(), dtype).view(master.shape)
             value.read_into(state[key], held.start)
-            put_away(state[key])
+            evict(state[key])
         elif isinstance(value, torch.Tensor) and (value.dim() or on_device or key not in SCALAR_STATE):
             state[key] = held.store.take_in(value)
         else:
             state[key] = value
-    live.write_state(held, state)
+    training.write_state(held, state)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardwise.checkpoint.encoding import decode, dtype_named, tensor_as_bytes
 from shardwise.checkpoint.manifest import (
     OptimizerEntry,
     PieceEntry,
@@ -18,7 +19,6 @@ from shardwise.checkpoint.manifest import (
 )
 from shardwise.checkpoint.stored import Member, StoredOptimizer, StoredTensor, inside
 from shardwise.checkpoint.tensor_files import TensorFile
-from shardwise.checkpoint.values import decode, dtype_named, tensor_as_bytes
 from shardwise.errors import CheckpointError
 
 PER_ELEMENT = {"per_element": True}
@@ -46,7 +46,7 @@ class NativeCheckpoint:
         with_gradients = [name for name in manifest.weights if gradient_key(name) in manifest.tensors]
         self.gradients = {name: self.tensor(gradient_key(name)) for name in with_gradients}
 
-    def optimizer(self, live: Sequence[Sequence[Member]], rank: int) -> StoredOptimizer | None:
+    def optimizer(self, training: Sequence[Sequence[Member]], rank: int) -> StoredOptimizer | None:
         return _Optimizer(self, self.manifest.optimizer, rank) if self.manifest.optimizer else None
 
     def record(self, name: str, rank: int) -> Any:

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import torch
 
-from shardwise.checkpoint.values import Encoder
-from shardwise.platforms.seam import Generator, HasGenerators
+from shardwise.checkpoint.encoding import Encoder
+from shardwise.platforms.interface import Generator, HasGenerators
 from shardwise.sharding.model import ShardedModel
 
 

@@ -16,15 +16,15 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint import folder
-from shardwise.checkpoint.live import Live
+from shardwise.checkpoint.collective import on_all_ranks
+from shardwise.checkpoint.encoding import dtype_name
 from shardwise.checkpoint.manifest import FileEntry, Manifest, OptimizerEntry, PieceEntry, TensorEntry
 from shardwise.checkpoint.snapshot import Snapshot
 from shardwise.checkpoint.tensor_files import write_tensors
-from shardwise.checkpoint.together import together
-from shardwise.checkpoint.values import dtype_name
-from shardwise.comm.agreement import Agreement, describe_by_rank
-from shardwise.comm.groups import Groups
-from shardwise.comm.startup import local_rank
+from shardwise.checkpoint.training_state import TrainingState
+from shardwise.distributed.coordinator import Coordinator, describe_by_rank
+from shardwise.distributed.groups import Groups
+from shardwise.distributed.startup import local_rank
 from shardwise.errors import CheckpointError, RankMismatchError
 
 logger = logging.getLogger(__name__)
@@ -48,13 +48,13 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
-    def connect(self) -> Agreement:
+    def connect(self) -> Coordinator:
         """Best done at start-up: a rank that dies while the others are connecting is missed only after the timeout."""
-        return self._background_groups.agreement()
+        return self._background_groups.coordinator()
 
     def save(
         self,
-        live: Live,
+        training: TrainingState,
         root: str | os.PathLike[str],
         tag: str,
         options: SaveOptions,
@@ -67,7 +67,7 @@ class Saver:
     ) -> None:
         """The ranks must have met."""
         self.wait()
-        agreement, failure = live.sharded.agreement, f"nothing was saved to {root}"
+        coordinator, failure = training.sharded.coordinator, f"nothing was saved to {root}"
 
         def introduce() -> list[Any]:
             if not os.fspath(root):
@@ -75,42 +75,44 @@ class Saver:
             if not isinstance(client_state, Mapping | None):
                 raise CheckpointError(f"client_state must be a dict, not a {type(client_state).__name__}")
             folder.require_plain_tag(tag, "tag")
-            return [f"tag {tag!r} with {options}", tag, folder.new_id(), agreement.rank - local_rank()]
+            return [f"tag {tag!r} with {options}", tag, folder.new_id(), coordinator.rank - local_rank()]
 
-        calls, tags, ids, nodes = zip(*together(agreement, failure, introduce), strict=True)
+        calls, tags, ids, nodes = zip(*on_all_ranks(coordinator, failure, introduce), strict=True)
         if len(set(calls)) > 1:
             differing = tags if len(set(tags)) > 1 else calls
             raise RankMismatchError(f"all ranks must save alike, but {describe_by_rank(differing, 'saving')}")
-        here = nodes[agreement.rank]
+        here = nodes[coordinator.rank]
         neighbours = {rank for rank, node in enumerate(nodes) if node == here or not options.node_local}
-        snapshot = Snapshot(live, neighbours)
+        snapshot = Snapshot(training, neighbours)
 
         def collect() -> dict[str, str]:
             digests = snapshot.encode_records({**records, "client_state": dict(client_state or {}) or None})
-            live.sharded.adopt_edits()
+            training.sharded.adopt_edits()
             snapshot.add_parameters(exclude_frozen=options.exclude_frozen, with_gradients=with_gradients)
             snapshot.add_buffers()
             return digests
 
-        digests = together(agreement, failure, collect, functools.partial(live.sharded.meet, "save_checkpoint"))
+        digests = on_all_ranks(
+            coordinator, failure, collect, functools.partial(training.sharded.barrier, "save_checkpoint")
+        )
         manifest = Manifest(
             id=ids[0],
             saved_at="",
             writer=f"shardwise {_version()}",
-            ranks=agreement.size,
+            ranks=coordinator.size,
             stage=stage,
             step=step,
             weights=snapshot.weights,
             ties=snapshot.ties,
             excluded=snapshot.excluded,
-            optimizer=_optimizer_entry(live),
+            optimizer=_optimizer_entry(training),
             records=snapshot.add_records(digests),
         )
         job = _Job(Path(root).absolute(), tag, options, manifest, snapshot, neighbours)
         if not options.background:
-            job.run(agreement)
+            job.run(coordinator)
             return
-        together(agreement, failure, snapshot.copy)
+        on_all_ranks(coordinator, failure, snapshot.copy)
         # Not a daemon, so that the interpreter waits for it at exit.
         arguments = (job, self.connect())
         self._thread = threading.Thread(target=self._run_aside, args=arguments, name="shardwise-save", daemon=False)
@@ -124,9 +126,9 @@ class Saver:
         if failure:
             raise failure
 
-    def _run_aside(self, job: "_Job", agreement: Agreement) -> None:
+    def _run_aside(self, job: "_Job", coordinator: Coordinator) -> None:
         try:
-            job.run(agreement)
+            job.run(coordinator)
         except Exception as error:
             logger.error("the background save of %s failed: %s", job.tag, error)
             self._failure = error
@@ -141,14 +143,14 @@ class _Job:
     snapshot: Snapshot
     neighbours: set[int]
 
-    def run(self, agreement: Agreement) -> None:
+    def run(self, coordinator: Coordinator) -> None:
         root, tag, save_id = self.root, self.tag, self.manifest.id
-        leads = agreement.rank == min(self.neighbours)
+        leads = coordinator.rank == min(self.neighbours)
         commit = functools.partial(folder.commit, root, tag, save_id, save_latest=self.options.save_latest)
         clear_away = functools.partial(shutil.rmtree, folder.scratch_path(root, save_id), ignore_errors=True)
 
         def step(action: Callable[[], Any], *, here: bool = True, outcome: str = "was not saved") -> list[Any]:
-            return together(agreement, f"{root / tag} {outcome}", action if here else lambda: None)
+            return on_all_ranks(coordinator, f"{root / tag} {outcome}", action if here else lambda: None)
 
         def commit_first() -> str | None:
             commit()
@@ -157,7 +159,7 @@ class _Job:
             return None
 
         def finish(latest: str | None) -> None:
-            if agreement.rank:
+            if coordinator.rank:
                 commit()
             self._tidy(latest)
 
@@ -166,7 +168,7 @@ class _Job:
                 stack.callback(clear_away)
             try:
                 step(lambda: stack.enter_context(folder.staging(root, save_id)), here=leads)
-                reports = step(functools.partial(self._write, agreement.rank))
+                reports = step(functools.partial(self._write, coordinator.rank))
                 step(functools.partial(self._place, reports), here=leads)
             except CheckpointError:
                 if leads:
@@ -174,7 +176,7 @@ class _Job:
                 clear_away()  # after any other error, only the leader knows that it is not publishing these files
                 raise
         # Loading goes by what rank 0 sees. So that changes only when every disk is ready, and before any is tidied.
-        latest = step(commit_first, here=agreement.rank == 0, outcome="was written, but not published")[0]
+        latest = step(commit_first, here=coordinator.rank == 0, outcome="was written, but not published")[0]
         step(functools.partial(finish, latest), here=leads, outcome="was published, but not on every machine")
 
     def _write(self, rank: int) -> dict[str, Any]:
@@ -251,11 +253,11 @@ def _require_complete(key: str, entry: TensorEntry) -> None:
         raise CheckpointError(f"only some of the ranks that share {key} have their part of it")
 
 
-def _optimizer_entry(live: Live) -> OptimizerEntry | None:
-    if live.optimizer is None:
+def _optimizer_entry(training: TrainingState) -> OptimizerEntry | None:
+    if training.optimizer is None:
         return None
-    groups = [[member.name for member in group] for group in live.groups]
-    return OptimizerEntry(classes=live.optimizer_classes(), groups=groups, state={})
+    groups = [[member.name for member in group] for group in training.groups]
+    return OptimizerEntry(classes=training.optimizer_classes(), groups=groups, state={})
 
 
 def _version() -> str:

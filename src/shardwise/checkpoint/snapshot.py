@@ -10,14 +10,14 @@ from typing import Any, Literal
 
 import torch
 
-from shardwise.checkpoint.live import Held, Live, first_element
+from shardwise.checkpoint.encoding import Encoder, bytes_as_tensor
 from shardwise.checkpoint.manifest import gradient_key, record_key, state_key, weight_key
 from shardwise.checkpoint.native import PER_ELEMENT
 from shardwise.checkpoint.random_state import generators
 from shardwise.checkpoint.tensor_files import Pending
-from shardwise.checkpoint.values import Encoder, bytes_as_tensor
+from shardwise.checkpoint.training_state import Held, TrainingState, first_element
 from shardwise.errors import CheckpointError
-from shardwise.offload.disk import put_away
+from shardwise.offload.disk import evict
 from shardwise.sharding.model import Slot
 
 logger = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ class Share:
 class Snapshot:
     """Refers to the training state, which must not change until it is written or `copy` has been called."""
 
-    def __init__(self, live: Live, neighbours: Collection[int]) -> None:
+    def __init__(self, training: TrainingState, neighbours: Collection[int]) -> None:
         """`neighbours` are the ranks that write to the same disk as this one."""
-        self._live = live
-        self._rank = live.sharded.agreement.rank
+        self._training_state = training
+        self._rank = training.sharded.coordinator.rank
         self._neighbours = neighbours
         self._records: dict[str, tuple[bytes, list[torch.Tensor]]] = {}
         self.shares: list[Share] = []
@@ -51,25 +51,25 @@ class Snapshot:
         self.state: dict[str, dict[str, Any]] = {}
 
     def add_parameters(self, *, exclude_frozen: bool, with_gradients: Collection[str]) -> None:
-        live, burden = self._live, Counter[object]()
-        for name, slot in live.slots.items():
+        training, burden = self._training_state, Counter[object]()
+        for name, slot in training.slots.items():
             parameter: Any = slot.parameter
             if exclude_frozen and not parameter.trainable and not parameter.tensor.requires_grad:
                 self.excluded.append(name)
-            elif live.names[slot] != name:
-                self.ties[name] = live.names[slot]
+            elif training.names[slot] != name:
+                self.ties[name] = training.names[slot]
             else:
                 self.weights[name] = "trained" if parameter.trainable else "frozen"
                 if self._is_writer(slot, burden):
                     self._add_part(weight_key(name), slot, slot.master())
                     if name in with_gradients:
                         self._add_part(gradient_key(name), slot, slot.gradient())
-                    if (held := live.held.get(slot)) and held.master.numel():
+                    if (held := training.held.get(slot)) and held.master.numel():
                         self._add_optimizer_state(name, held, parameter.shape)
 
     def add_buffers(self) -> None:
         first_names: dict[int, str] = {}
-        for name, buffer in self._live.buffers.items():
+        for name, buffer in self._training_state.buffers.items():
             if first_names.setdefault(id(buffer), name) != name:
                 self.ties[name] = first_names[id(buffer)]
                 continue
@@ -79,16 +79,17 @@ class Snapshot:
 
     def encode_records(self, records: Mapping[str, Any]) -> dict[str, str]:
         """Returns a digest of each, from which ranks learn whose values are the same."""
-        live = self._live
+        training = self._training_state
         records = {
             **records,
-            **{name: get() for name, (get, _) in generators(live.sharded).items()},
-            "buffers": live.buffers or None,
-            "extra_state": live.extras or None,
-            "optimizer_options": list(map(_options, live.optimizer.param_groups)) if live.optimizer else None,
-            "optimizer_extras": live.read_extras(),
-            "unsharded_state": {name: dict(live.read_state(held)) for name, held in live.ignored.items()} or None,
-            "scheduler": _scheduler_state(live.scheduler),
+            **{name: get() for name, (get, _) in generators(training.sharded).items()},
+            "buffers": training.buffers or None,
+            "extra_state": training.extras or None,
+            "optimizer_options": list(map(_options, training.optimizer.param_groups)) if training.optimizer else None,
+            "optimizer_extras": training.read_extras(),
+            "unsharded_state": {name: dict(training.read_state(held)) for name, held in training.ignored.items()}
+            or None,
+            "scheduler": _scheduler_state(training.scheduler),
         }
         digests = {}
         for name, value in records.items():
@@ -125,7 +126,7 @@ class Snapshot:
         self._records.clear()
         for number, share in enumerate(self.shares):
             kept = (source := share.pending.fetch()).to("cpu", copy=True)
-            put_away(source)
+            evict(source)
             self.shares[number] = replace(share, pending=replace(share.pending, fetch=kept.detach))
 
     def _is_writer(self, slot: Slot, burden: Counter[object]) -> bool:
@@ -137,7 +138,7 @@ class Snapshot:
 
     def _add_optimizer_state(self, name: str, held: Held, shape: tuple[int, ...]) -> None:
         count, entries = held.master.numel(), {}
-        for key, value in self._live.read_state(held).items():
+        for key, value in self._training_state.read_state(held).items():
             if isinstance(value, torch.Tensor) and value.shape == held.master.shape and key not in SCALAR_STATE:
                 entries[key] = PER_ELEMENT
                 self.shares.append(Share(_flat(state_key(name, key), value), shape, held.start))

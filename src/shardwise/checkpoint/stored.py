@@ -117,7 +117,7 @@ class Checkpoint(Protocol):
     gradients: dict[str, StoredTensor]
     """Those of an accumulation window that was not full."""
 
-    def optimizer(self, live: Sequence[Sequence[Member]], rank: int) -> StoredOptimizer | None: ...
+    def optimizer(self, training: Sequence[Sequence[Member]], rank: int) -> StoredOptimizer | None: ...
 
     def record(self, name: str, rank: int) -> Any:
         """A value other than weights and optimizer state, as this rank saved it. None if there is none."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from shardwise.errors import CheckpointError
-from shardwise.offload.disk import put_away
+from shardwise.offload.disk import evict
 
 _CODES = {
     torch.float64: "F64",
@@ -91,7 +91,7 @@ def write_tensors(path: Path, tensors: Iterable[Pending]) -> Written:
                 checksum = zlib.crc32(memory[start : start + _CHUNK_BYTES], checksum)
                 file.write(memory[start : start + _CHUNK_BYTES])
             checksums[pending.key] = checksum
-            put_away(source)
+            evict(source)
             del memory, tensor, source  # before the next is fetched
         file.flush()
         os.fsync(file.fileno())

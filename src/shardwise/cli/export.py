@@ -21,7 +21,7 @@ def command(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in OUT.")] = False,
 ) -> None:
     """Write a checkpoint's weights as Hugging Face-style safetensors."""
-    from shardwise.config.values import DtypeName
+    from shardwise.config.value_types import DtypeName
 
     try:
         name = TypeAdapter[str | None](DtypeName | None).validate_python(dtype)

@@ -16,7 +16,7 @@ from shardwise.errors import ConfigError
 if TYPE_CHECKING:
     from shardwise.config.schema import Config
     from shardwise.planning.choices import Choice
-    from shardwise.planning.needs import Job
+    from shardwise.planning.estimate import Job
 
 _COUNT_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _BYTE_UNITS = {
@@ -63,8 +63,8 @@ def command(
 
     from shardwise.config.reading import read_config
     from shardwise.planning.choices import cheapest, choices_for, starting_config
+    from shardwise.planning.estimate import Job
     from shardwise.planning.models import outline_of_pretrained, outline_of_size
-    from shardwise.planning.needs import Job
 
     raw = None if config is None else read_config(config, allow_repeats=True)
     outline = outline_of_size(size) if size else outline_of_pretrained(str(model))
@@ -75,7 +75,7 @@ def command(
     choices = choices_for(job, base, nvme_path)
     best = cheapest(choices, device_limit, host_limit) if device_limit else None
     fits = [choice.fits(device_limit, host_limit) if device_limit else None for choice in choices]
-    assumptions = _assumptions(job, review.config, choices[0].needs.activations)
+    assumptions = _assumptions(job, review.config, choices[0].estimate.activations)
     if as_json:
         rows = [_row(choice, fit) for choice, fit in zip(choices, fits, strict=True)]
         plan = {"parameters": outline.parameters, "assumptions": assumptions, "choices": rows}
@@ -100,7 +100,7 @@ def _quantity(option: str, text: str, units: Mapping[str, float], example: str, 
 def _assumptions(job: "Job", config: "Config", activations: int) -> list[str]:
     from shardwise.config.batch import solve_batch_sizes
     from shardwise.planning.choices import USABLE_SHARE
-    from shardwise.planning.needs import activation_assumptions
+    from shardwise.planning.estimate import activation_assumptions
 
     precision = "fp16" if config.fp16.enabled else "bf16" if config.bf16.enabled else "fp32"
     return [
@@ -117,13 +117,13 @@ def _assumptions(job: "Job", config: "Config", activations: int) -> list[str]:
 def _row(choice: "Choice", fits: bool | None) -> dict[str, Any]:
     layout = {"stage": choice.stage, "mesh": choice.mesh}
     offload = {"offload_optimizer": choice.offload[0], "offload_param": choice.offload[1]}
-    return {**layout, **offload, "device": choice.needs.device, **dataclasses.asdict(choice.needs), "fits": fits}
+    return {**layout, **offload, "device": choice.estimate.device, **dataclasses.asdict(choice.estimate), "fits": fits}
 
 
 def _table(choices: list["Choice"], fits: list[bool | None], best: "Choice | None") -> list[str]:
     rows = [["stage", "mesh", "offload", *_COLUMNS, ""]]
     for choice, fit in zip(choices, fits, strict=True):
-        sizes = [_bytes(getattr(choice.needs, name)) for name in _COLUMNS.values()]
+        sizes = [_bytes(getattr(choice.estimate, name)) for name in _COLUMNS.values()]
         rows.append([*_labels(choice), *sizes, "best" if choice is best else "fits" if fit else ""])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     line = "  ".join(f"{{:{'<' if number < 3 else '>'}{width}}}" for number, width in enumerate(widths))
@@ -143,7 +143,7 @@ def _verdict(choices: list["Choice"], best: "Choice | None", memory: str | None)
     if not memory:
         return "Give --memory for a recommendation."
     return (
-        f"Nothing fits {memory}: the least is {_bytes(min(choice.needs.device for choice in choices))}. "
+        f"Nothing fits {memory}: the least is {_bytes(min(choice.estimate.device for choice in choices))}. "
         "Try shardwise.recompute_activations, a smaller micro-batch, shorter samples or more ranks."
     )
 

@@ -11,10 +11,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
-from shardwise.comm.startup import compute_device, init_distributed
 from shardwise.composable.registration import REGISTRATION, Registration, registrations_in
 from shardwise.composable.runtime import TwinParameter
 from shardwise.composable.state_dicts import use_whole_tensors
+from shardwise.distributed.startup import compute_device, init_distributed
 from shardwise.errors import ConfigError, UsageError
 from shardwise.offload.stores import Store
 from shardwise.platforms.pytorch.parameter import link_of
@@ -80,7 +80,7 @@ def _placement(mesh: DeviceMesh | None) -> Placement:
         raise ConfigError(f"mesh must be (shard) or (replicate, shard) over all {dist.get_world_size()} rank(s)")
     if not all(torch.equal(grid, grid.sort(dim=axis).values) for axis in range(grid.dim())):
         raise ConfigError("the ranks of mesh must ascend along each dimension")
-    return Placement(tuple(ranks), weight_shards=grid.shape[-1], transient=True)
+    return Placement(tuple(ranks), weight_shards=grid.shape[-1], reshards=True)
 
 
 @functools.cache
@@ -167,18 +167,18 @@ def clip_grad_norm_(
     runtime = next((link.owner for link in links if link), None)
     if runtime is None:
         return nn.utils.clip_grad_norm_(tensors, max_norm, norm_type)
-    runtime.meet("clip_grad_norm_")
+    runtime.barrier("clip_grad_norm_")
     infinite = math.isinf(norm_type)
     terms = [torch.zeros((), dtype=torch.float64, device=runtime.groups.device)]
     gradients = []
     for tensor, link in zip(tensors, links, strict=True):
         if tensor.grad is not None and tensor.numel():
             gradients.append(tensor.grad.as_subclass(torch.Tensor))
-            copies = link.owner.slots[link].buffer.placement.replicas if link else runtime.agreement.size
+            copies = link.owner.slots[link].buffer.placement.replicas if link else runtime.coordinator.size
             norm = torch.linalg.vector_norm(gradients[-1], norm_type, dtype=torch.float64).to(terms[0])
             terms.append(norm if infinite else norm**norm_type / copies)
     mine = torch.stack(terms).max() if infinite else torch.stack(terms).sum()
-    everyone = runtime.agreement.share(mine.cpu().view(1))
+    everyone = runtime.coordinator.share(mine.cpu().view(1))
     total: torch.Tensor = everyone.max() if infinite else everyone.sum() ** (1 / norm_type)
     if gradients:
         torch._foreach_mul_(gradients, float((max_norm / (total + 1e-6)).clamp(max=1.0)))

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.checkpoint.live import Live
 from shardwise.checkpoint.load import LoadOptions, load
 from shardwise.checkpoint.save import SaveOptions, Saver
+from shardwise.checkpoint.training_state import TrainingState
 from shardwise.composable.runtime import Runtime, TwinParameter
 from shardwise.errors import ConfigError, UsageError
 from shardwise.platforms.pytorch.parameter import link_of
@@ -35,9 +35,9 @@ def save_checkpoint(
     """What `engine.save_checkpoint` does, for a model under `fully_shard`. All ranks call it."""
     if keep_last is not None and keep_last < 1:
         raise ConfigError(f"keep_last must be at least 1, not {keep_last}")
-    live = _meet("save_checkpoint", model, optimizer, lr_scheduler)
+    training = _barrier("save_checkpoint", model, optimizer, lr_scheduler)
     options = SaveOptions(save_latest, exclude_frozen_parameters, node_local_storage, background, keep_last)
-    _saver(model).save(live, save_dir, str(tag), options, client_state, {})
+    _saver(model).save(training, save_dir, str(tag), options, client_state, {})
 
 
 def load_checkpoint(
@@ -51,10 +51,10 @@ def load_checkpoint(
     allow_pickle: bool = False,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     """Returns the path and the client state, or two Nones if nothing has been saved there. All ranks call it."""
-    live = _meet("load_checkpoint", model, optimizer, lr_scheduler)
+    training = _barrier("load_checkpoint", model, optimizer, lr_scheduler)
     wait_for_checkpoint(model)
     options = LoadOptions(strict=load_module_strict, progress=optimizer is not None, allow_pickle=allow_pickle)
-    return load(live, load_dir, None if tag is None else str(tag), options)
+    return load(training, load_dir, None if tag is None else str(tag), options)
 
 
 def wait_for_checkpoint(model: nn.Module) -> None:
@@ -74,9 +74,9 @@ def _saver(model: nn.Module) -> Saver:
     return _SAVERS.setdefault(_runtime(model), Saver())
 
 
-def _meet(call: str, model: nn.Module, optimizer: Optimizer | None, scheduler: Any) -> Live:
+def _barrier(call: str, model: nn.Module, optimizer: Optimizer | None, scheduler: Any) -> TrainingState:
     if scheduler is not None and optimizer is None:
         raise UsageError(f"{call} needs the optimizer that lr_scheduler belongs to")
     runtime = _runtime(model)
-    runtime.meet(call)
-    return Live(model, runtime, optimizer, scheduler)
+    runtime.barrier(call)
+    return TrainingState(model, runtime, optimizer, scheduler)

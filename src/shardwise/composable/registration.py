@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from shardwise.comm.sameness import require_same
 from shardwise.composable.runtime import Runtime, TwinParameter
-from shardwise.construction.values import InitialValues
+from shardwise.construction.initial_values import InitialValues
+from shardwise.distributed.sameness import require_same
 from shardwise.errors import ConfigError
 from shardwise.offload.stores import Store
 from shardwise.platforms.pytorch import graph

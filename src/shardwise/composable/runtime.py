@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.comm.groups import Groups
 from shardwise.composable.gradient import ShardGradient
+from shardwise.distributed.groups import Groups
 from shardwise.errors import UsageError
 from shardwise.platforms.pytorch.parameter import TorchParameter, link_of
 from shardwise.platforms.pytorch.platform import TorchPlatform
@@ -49,7 +49,7 @@ class TwinParameter(TorchParameter):
 class Runtime(ShardedModel):
     def __init__(self, root: nn.Module, device: torch.device) -> None:
         platform, groups = TorchPlatform(root), Groups(device)
-        super().__init__(platform, groups, groups.agreement(), Budgets(), Timeline(platform.profiler_range))
+        super().__init__(platform, groups, groups.coordinator(), Budgets(), Timeline(platform.profiler_range))
         self.driver = self
         self._places = [
             (module._parameters, name, link)
@@ -111,14 +111,14 @@ class Runtime(ShardedModel):
         if not complete:
             return
         places = [(buffer, index) for buffer in complete for index in range(len(buffer.parameters))]
-        self.meet(f"a backward that syncs {len(places)} parameters")
+        self.barrier(f"a backward that syncs {len(places)} parameters")
         used_here = torch.tensor([index in buffer.gradients.used for buffer, index in places], device="cpu")
         reduced = {
             b: b.gradients.reduced.to(b.weights.master, copy=b.gradients.is_parked)
             for b in complete
             if b.gradients.reduced is not None
         }
-        for (buffer, index), used in zip(places, self.agreement.share(used_here).any(dim=0).tolist(), strict=True):
+        for (buffer, index), used in zip(places, self.coordinator.share(used_here).any(dim=0).tolist(), strict=True):
             link: Any = buffer.parameters[index]
             if not used:
                 continue
@@ -134,5 +134,5 @@ class Runtime(ShardedModel):
         for _, _, link in self._places:
             link.reclaim()
         for buffer in self.buffers:
-            if buffer.weights.rounded is not None:
-                buffer.weights.rounded.copy_(buffer.weights.master)
+            if buffer.weights.low_precision is not None:
+                buffer.weights.low_precision.copy_(buffer.weights.master)

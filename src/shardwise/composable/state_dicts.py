@@ -28,7 +28,7 @@ def _join(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: obje
         if type(value) is torch.Tensor and (value.data_ptr(), value.shape) == (link.shard.data_ptr(), link.shard.shape):
             slot = link.owner.slots[link]
             if slot.buffer.placement.state_shards > 1:
-                link.owner.meet(f"state_dict({link.name})")
+                link.owner.barrier(f"state_dict({link.name})")
                 link.reclaim()
                 state[key] = link.owner.full_master(slot).cpu()
 

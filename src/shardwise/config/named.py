@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from shardwise.config.findings import Findings, shown
-from shardwise.config.values import ANY_CASE, AS_NUMBER, Amount, Count, Flag, Number, PositiveCount, Whole
+from shardwise.config.value_types import ANY_CASE, AS_NUMBER, Amount, Count, Flag, Number, PositiveCount, Whole
 
 _TORCH = "maximize foreach differentiable"
 _ADAM = f"lr betas eps weight_decay amsgrad adam_w_mode torch_adam bias_correction {_TORCH} capturable fused"

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
-from shardwise.config.values import (
+from shardwise.config.value_types import (
     ANY_CASE,
     AS_NUMBER,
     Amount,

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from shardwise.comm.groups import Groups
-from shardwise.comm.startup import compute_device, init_distributed
 from shardwise.config.reading import ConfigSource, read_config
+from shardwise.distributed.groups import Groups
+from shardwise.distributed.startup import compute_device, init_distributed
 from shardwise.offload.stores import Store
 from shardwise.platforms.pytorch.parameter import TorchParameter, link_of
 from shardwise.platforms.pytorch.platform import TorchPlatform
@@ -22,7 +22,7 @@ from shardwise.sharding.unit import Unit
 from shardwise.timeline import Timeline
 
 
-class Nursery(ShardedModel):
+class InitContext(ShardedModel):
     """Keeps parameters sharded, each as a unit of its own, until `initialize` takes them over.
 
     Code that initialises them needs no change: each is fetched when it is touched, and what is written is kept.
@@ -30,8 +30,8 @@ class Nursery(ShardedModel):
 
     def __init__(self, device: torch.device) -> None:
         platform, groups = TorchPlatform(nn.Module()), Groups(device)
-        super().__init__(platform, groups, groups.agreement(), Budgets(), Timeline(platform.profiler_range))
-        self._placement = Placement(tuple(range(dist.get_world_size())), dist.get_world_size(), transient=True)
+        super().__init__(platform, groups, groups.coordinator(), Budgets(), Timeline(platform.profiler_range))
+        self._placement = Placement(tuple(range(dist.get_world_size())), dist.get_world_size(), reshards=True)
         self.is_open = False
 
     def parameter_was_copied(self, name: str, copy: Any) -> None:
@@ -68,7 +68,7 @@ class Init:
         zero = {"stage": 3} if source is None else read_config(source).get("zero_optimization")
         self._enabled = enabled and isinstance(zero, dict) and str(zero.get("stage")) == "3"
         self._dtype = dtype
-        self._nursery: Nursery | None = None
+        self._context: InitContext | None = None
         if module is not None and self._enabled:
             for name, tensor in module.named_parameters():
                 self._shard(module, name, tensor)
@@ -82,18 +82,18 @@ class Init:
         self._close()
 
     def _close(self) -> None:
-        if self._nursery:
-            self._nursery.is_open = False
-            self._nursery.scheduler.release_idle()
-            self._nursery.groups.pool.clear()
+        if self._context:
+            self._context.is_open = False
+            self._context.scheduler.release_idle()
+            self._context.groups.pool.clear()
 
     def _shard(self, module: nn.Module, name: str, tensor: nn.Parameter) -> None:
         if not self._enabled or link_of(tensor) or tensor.is_meta or nn.parameter.is_lazy(tensor):
             return
-        if self._nursery is None:
+        if self._context is None:
             init_distributed()
-            self._nursery = Nursery(compute_device([tensor]))
-        self._nursery.is_open = True
+            self._context = InitContext(compute_device([tensor]))
+        self._context.is_open = True
         if self._dtype and tensor.is_floating_point():
             tensor.data = tensor.data.to(self._dtype)
-        self._nursery.take(f"{type(module).__name__}.{name}", tensor)
+        self._context.take(f"{type(module).__name__}.{name}", tensor)

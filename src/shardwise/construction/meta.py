@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from shardwise.construction.init import Nursery
+from shardwise.construction.init import InitContext
 from shardwise.errors import ConfigError
 from shardwise.platforms.pytorch.parameter import link_of
 
@@ -20,17 +20,17 @@ def replace_meta(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 def initialise(model: nn.Module, blank: Mapping[str, torch.Tensor], device: torch.device) -> None:
     """`blank` holds the meta tensors to fill. All others are left as they are."""
-    nursery = Nursery(device)
+    context = InitContext(device)
     for name, tensor in blank.items():
         replace_meta(tensor, torch.full(tensor.shape, _unset(tensor.dtype), dtype=tensor.dtype, device=device))
         if isinstance(tensor, nn.Parameter):
-            nursery.take(name, tensor)
+            context.take(name, tensor)
     with _hiding_all_but(model, set(map(id, blank.values()))), torch.no_grad():
         _run_initialisers(model)
-    nursery.scheduler.release_idle()
-    nursery.groups.pool.clear()
+    context.scheduler.release_idle()
+    context.groups.pool.clear()
     unset_here = [name for name, tensor in blank.items() if _is_unset(tensor)]
-    unset = sorted({name for names in nursery.agreement.share_json(unset_here) for name in names})
+    unset = sorted({name for names in context.coordinator.share_json(unset_here) for name in names})
     if unset:
         raise ConfigError(
             f"{len(unset)} tensor(s) on the meta device get no value, such as {', '.join(unset[:3])}; give their "

@@ -13,7 +13,7 @@ from shardwise.config.reading import ConfigSource, read_config
 from shardwise.config.schema import ActivationCheckpointing, Config
 from shardwise.config.validation import review_config
 from shardwise.errors import ConfigError
-from shardwise.platforms.seam import Platform
+from shardwise.platforms.interface import Platform
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ import torch
 from shardwise.config.schema import Config
 from shardwise.errors import UsageError
 from shardwise.optim.sharded import ShardedOptimizer
-from shardwise.optim.window import Tally
+from shardwise.optim.window import StepStatistics
+from shardwise.platforms.interface import Framework
 from shardwise.platforms.pytorch import graph
-from shardwise.platforms.seam import Framework
 from shardwise.sharding.executor import Sync
 from shardwise.sharding.model import ShardedModel
 
@@ -76,10 +76,10 @@ class BackwardDriver:
         return outputs.pop()
 
     def agree_on_usual_weight(self, weight: float | None) -> None:
-        weights = self._model.agreement.share(torch.tensor([weight or 0.0], dtype=torch.float64, device="cpu"))
+        weights = self._model.coordinator.share(torch.tensor([weight or 0.0], dtype=torch.float64, device="cpu"))
         self.usual_weight = _nearest_power_of_two(float(weights.max()) or 1.0)
 
-    def follow_weights(self, totals: Tally) -> None:
+    def follow_weights(self, totals: StepStatistics) -> None:
         if self.usual_weight and totals.mean_share:
             self.usual_weight *= _nearest_power_of_two(totals.mean_share * self._accumulation)
 
@@ -153,7 +153,7 @@ class BackwardDriver:
         if not 0 <= weight < math.inf:
             raise UsageError(f"weight must be finite and not negative, not {weight}")
         if self.usual_weight is None:
-            self._model.meet(FIRST_WEIGHT, open_to_joined=True)
+            self._model.barrier(FIRST_WEIGHT, open_to_joined=True)
             self.agree_on_usual_weight(weight)
         assert self.usual_weight
         return weight / self.usual_weight

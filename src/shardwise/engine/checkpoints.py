@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.export import write_state_dict
-from shardwise.checkpoint.live import Live
 from shardwise.checkpoint.load import LoadOptions, load
 from shardwise.checkpoint.load_model import Change, warn_once
 from shardwise.checkpoint.save import SaveOptions, Saver
 from shardwise.checkpoint.stored import Checkpoint
-from shardwise.checkpoint.together import together
+from shardwise.checkpoint.training_state import TrainingState
 from shardwise.config.schema import Config
 from shardwise.engine import progress
 from shardwise.engine.backward import BackwardDriver
@@ -48,9 +48,9 @@ class Checkpoints:
         exclude_frozen: bool,
     ) -> None:
         config, sharded = self._config, self._sharded
-        live, driver = self._meet(engine, "save_checkpoint")
-        used = torch.tensor([slot.index in slot.buffer.gradients.used for slot in live.names], device="cpu")
-        anywhere = sharded.agreement.share(used).any(dim=0).tolist() if len(used) else []
+        training, driver = self._barrier(engine, "save_checkpoint")
+        used = torch.tensor([slot.index in slot.buffer.gradients.used for slot in training.names], device="cpu")
+        anywhere = sharded.coordinator.share(used).any(dim=0).tolist() if len(used) else []
         options = SaveOptions(
             save_latest=bool(save_latest),
             exclude_frozen=bool(exclude_frozen),
@@ -59,7 +59,7 @@ class Checkpoints:
             keep_last=config.shardwise.keep_last_checkpoints,
         )
         self.saver.save(
-            live,
+            training,
             root,
             f"global_step{engine.global_steps}" if tag is None else str(tag),
             options,
@@ -67,7 +67,7 @@ class Checkpoints:
             progress.records_of(engine, driver),
             stage=config.zero_optimization.stage,
             step=engine.global_steps,
-            with_gradients={name for name, has_one in zip(live.names.values(), anywhere, strict=True) if has_one},
+            with_gradients={name for name, has_one in zip(training.names.values(), anywhere, strict=True) if has_one},
         )
 
     def load(
@@ -78,7 +78,7 @@ class Checkpoints:
         options: LoadOptions,
         custom_load_fn: Callable[..., Any] | None,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        live, driver = self._meet(engine, "load_checkpoint")
+        training, driver = self._barrier(engine, "load_checkpoint")
         self.saver.wait()
 
         def plan(checkpoint: Checkpoint, rank: int) -> list[Change]:
@@ -89,33 +89,33 @@ class Checkpoints:
                     functools.partial(setattr, driver.optimizer, "window", Window()),
                 ]
             if driver and options.optimizer:
-                changes += progress.plan_updates(engine, driver, live, checkpoint, rank)
+                changes += progress.plan_updates(engine, driver, training, checkpoint, rank)
             return changes
 
-        return load(live, root, None if tag is None else str(tag), options, plan, custom_load_fn)
+        return load(training, root, None if tag is None else str(tag), options, plan, custom_load_fn)
 
     def save_16bit_model(self, engine: "Engine", path: Path, *, exclude_frozen: bool) -> bool:
         if engine.zero_optimization_stage() == 3 and not engine.zero_gather_16bit_weights_on_model_save():
             warn_once(f"{path} was not written: stage 3 needs stage3_gather_16bit_weights_on_model_save for that")
             return False
-        self._sharded.meet("save_16bit_model")
+        self._sharded.barrier("save_16bit_model")
         state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen)
         write = (lambda: None) if state is None else functools.partial(write_state_dict, state, path)
-        together(self._sharded.agreement, f"{path} was not written", write)
+        on_all_ranks(self._sharded.coordinator, f"{path} was not written", write)
         return True
 
-    def _meet(self, engine: "Engine", call: str) -> tuple[Live, BackwardDriver | None]:
+    def _barrier(self, engine: "Engine", call: str) -> tuple[TrainingState, BackwardDriver | None]:
         """Afterwards, all gradients so far lie reduced beside the masters."""
         self._sharded.check_open()
         driver, module = self._sharded.driver, as_module(engine.module)
         if engine.optimizer is None:
-            self._sharded.meet(call)
-            return Live(module, self._sharded, None, None), None
+            self._sharded.barrier(call)
+            return TrainingState(module, self._sharded, None, None), None
         if not isinstance(driver, BackwardDriver):
             raise UsageError(f"{call} needs the optimizer's state, which destroy has freed")
-        engine.optimizer.meet(call)
+        engine.optimizer.barrier(call)
         precision = Precision.from_config(self._config, engine.device)
         moments = (precision.moments or torch.float32) if precision.half_masters else None
-        return Live(
+        return TrainingState(
             module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, engine.optimizer.rows, moments
         ), driver

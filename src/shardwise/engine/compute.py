@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from shardwise.config.schema import Config
+from shardwise.platforms.interface import Framework
 from shardwise.platforms.pytorch import graph
-from shardwise.platforms.seam import Framework
 from shardwise.precision import cpu_matmul
 from shardwise.precision.casting import ChosenInputs
 from shardwise.precision.policy import Precision, kept_in_fp32

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from shardwise.checkpoint.load import LoadOptions
-from shardwise.comm.agreement import Call, Level
-from shardwise.comm.startup import local_rank
 from shardwise.config.batch import BatchSizes
 from shardwise.config.schema import Config
+from shardwise.distributed.coordinator import Call, Level
+from shardwise.distributed.startup import local_rank
 from shardwise.engine.backward import FIRST_WEIGHT, BackwardDriver
 from shardwise.engine.checkpoints import Checkpoints
 from shardwise.engine.compute import Compute
@@ -56,8 +56,8 @@ class Engine(nn.Module):
         self.training_dataloader: DataLoader[Any] | None = None
         self.config = raw_config
         self.device = sharded.groups.device
-        self.global_rank = sharded.agreement.rank
-        self.world_size = sharded.agreement.size
+        self.global_rank = sharded.coordinator.rank
+        self.world_size = sharded.coordinator.size
         self.local_rank = local_rank()
         self.global_steps = self.micro_steps = self.skipped_steps = self.global_samples = 0
         self._sharded = sharded
@@ -154,12 +154,12 @@ class Engine(nn.Module):
         trained = self._driver is not None and self._driver.backward_count > backwards_before
         if self._driver:
             self._sharded.send_gradients()
-        while (call := self._sharded.executor.meet(Call(Level.JOINED, "the end of join"))).level != Level.JOINED:
+        while (call := self._sharded.executor.barrier(Call(Level.JOINED, "the end of join"))).level != Level.JOINED:
             if call.name == FIRST_WEIGHT:
                 self._training().agree_on_usual_weight(None)
             else:
                 self._finish_window(short=call.name == FLUSH, joined=True)
-        if any(self._sharded.agreement.share_json(trained)):  # an evaluation leaves a half-full window as it is
+        if any(self._sharded.coordinator.share_json(trained)):  # an evaluation leaves a half-full window as it is
             self._finish_window(short=True, joined=True)
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -304,7 +304,7 @@ class Engine(nn.Module):
 
     def _update(self, call: str, lr_kwargs: dict[str, Any] | None) -> None:
         with self._sharded.timeline.phase("update"):
-            self._training().optimizer.meet(call)
+            self._training().optimizer.barrier(call)
         self._finish_window(lr_kwargs, short=call == FLUSH)
 
     def _finish_window(self, lr_kwargs: dict[str, Any] | None = None, *, short: bool, joined: bool = False) -> None:

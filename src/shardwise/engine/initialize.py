@@ -10,20 +10,20 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from shardwise.comm.groups import Groups
-from shardwise.comm.sameness import require_same
-from shardwise.comm.startup import compute_device, init_distributed
 from shardwise.config.batch import solve_batch_sizes
 from shardwise.config.reading import ConfigSource, read_config
 from shardwise.config.schema import Config
-from shardwise.construction.values import InitialValues
+from shardwise.construction.initial_values import InitialValues
+from shardwise.distributed.groups import Groups
+from shardwise.distributed.sameness import require_same
+from shardwise.distributed.startup import compute_device, init_distributed
 from shardwise.engine.activations import Recomputation
 from shardwise.engine.compute import Compute
+from shardwise.engine.config_resolution import settle_config
 from shardwise.engine.data import EpochLoader
 from shardwise.engine.engine import Engine
 from shardwise.engine.optimizers import choose_optimizer, choose_rule, choose_scheduler, trained_parameters
 from shardwise.engine.reports import prepare_reports
-from shardwise.engine.settings import settle_config
 from shardwise.engine.shard import shard_model, storage_for, with_offload
 from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
@@ -100,14 +100,14 @@ def initialize(
     rule = choose_rule(inner, storage, placement, offload, precision, settings) if inner else None
 
     groups = Groups(device, timedelta(seconds=settings.shardwise.timeout_seconds))
-    agreement = groups.agreement(enabled=settings.shardwise.rank_agreement)
+    coordinator = groups.coordinator(enabled=settings.shardwise.rank_agreement)
     require_same("config", dict(_config_facts(settings.model_dump(exclude=_MONITORS), "")))
     require_same("model", {**model_facts(model, parameters), "optimizer": type(inner).__name__})
-    offload.try_out(agreement.share_json)
+    offload.try_out(coordinator.share_json)
 
     # Nothing above has changed the model, so after an error there it is as the caller made it.
     values = InitialValues(model, device, weights)
-    sharded = shard_model(platform, plans, storage, offload, settings, groups, agreement, values)
+    sharded = shard_model(platform, plans, storage, offload, settings, groups, coordinator, values)
     compute.install()
     recomputation.install(model, platform)
     outer = None

@@ -11,8 +11,8 @@ from shardwise.config.schema import Config
 from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.from_config import build_optimizer, build_scheduler
-from shardwise.optim.needs import is_elementwise, require_usable
 from shardwise.optim.own_step import FusedStep, OwnStep
+from shardwise.optim.requirements import is_elementwise, require_usable
 from shardwise.optim.rules import Fused, Rule, choose_algorithm
 from shardwise.optim.whole import WholeStep
 from shardwise.precision.policy import Precision
@@ -76,7 +76,7 @@ def choose_rule(
     devices = {kept.state_store.device for kept in trained}
     sharded = placement.state_shards > 1
     if algorithm := choose_algorithm(optimizer, devices, dtypes, wanted=config.shardwise.fused_step):
-        fused = Fused(optimizer, algorithm, precision.moments or torch.float32, offload.conveyor)
+        fused = Fused(optimizer, algorithm, precision.moments or torch.float32, offload.pipeline)
         return FusedStep(optimizer, fused, sharded=sharded)
     if precision.half_masters:
         raise ConfigError(
@@ -84,7 +84,7 @@ def choose_rule(
         )
     if isinstance(optimizer, torch.optim.Adam) and not optimizer.param_groups[0].get("bias_correction", True):
         raise ConfigError("bias_correction false needs the fused step")
-    batch_size = offload.conveyor.chunk_size
+    batch_size = offload.pipeline.chunk_size
     require_usable(optimizer, offload.state.device, in_parts=sharded or batch_size is not None)
     if not sharded or is_elementwise(optimizer):
         return OwnStep(optimizer, batch_size, sharded=sharded)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardwise.checkpoint.live import Live, first_element
 from shardwise.checkpoint.load_model import Change, stored_names, warn_once
 from shardwise.checkpoint.stored import Checkpoint, StoredTensor
+from shardwise.checkpoint.training_state import TrainingState, first_element
 from shardwise.engine.backward import BackwardDriver
 from shardwise.engine.data import EpochLoader
-from shardwise.offload.disk import put_away
+from shardwise.offload.disk import evict
 from shardwise.optim.window import Window
 from shardwise.sharding.model import Slot
 
@@ -64,7 +64,7 @@ def plan_counters(engine: "Engine", checkpoint: Checkpoint, rank: int) -> Iterat
 
 
 def plan_updates(
-    engine: "Engine", driver: BackwardDriver, live: Live, checkpoint: Checkpoint, rank: int
+    engine: "Engine", driver: BackwardDriver, training: TrainingState, checkpoint: Checkpoint, rank: int
 ) -> Iterator[Change]:
     optimizer, scaler = driver.optimizer, driver.optimizer.scaler
     if updates := checkpoint.record("updates", rank):
@@ -79,7 +79,7 @@ def plan_updates(
     if saved := checkpoint.record("window", rank):
         window, factor = _continued_window(engine, checkpoint, saved)
         yield functools.partial(setattr, optimizer, "window", window)
-        for slot, name in stored_names(live, checkpoint).items() if factor else ():
+        for slot, name in stored_names(training, checkpoint).items() if factor else ():
             if slot.parameter.trainable and (gradient := checkpoint.gradients.get(name)):
                 gradient.check(first_element(slot), slot.master().numel())
                 yield functools.partial(_read_gradient, slot, gradient, factor * scale / saved["loss_scale"])
@@ -124,4 +124,4 @@ def _read_gradient(slot: Slot, stored: StoredTensor, factor: float) -> None:
     assert gradient is not None
     wide = torch.empty_like(gradient, dtype=torch.promote_types(gradient.dtype, torch.float32))
     stored.read_into(wide, first_element(slot))
-    put_away(gradient.copy_(wide.mul_(factor)))
+    evict(gradient.copy_(wide.mul_(factor)))

@@ -31,7 +31,7 @@ class Reports:
         self._model = model
         self._profiler: torch.profiler.profile | None = None
         self._last_printed = 0
-        self._monitors = Monitors(config) if model.agreement.rank == 0 else None
+        self._monitors = Monitors(config) if model.coordinator.rank == 0 else None
         self._move_trace(0)
 
     def after_step(
@@ -48,7 +48,7 @@ class Reports:
             }
             self._monitors.write(values, samples)
         interval = self._config.steps_per_print or (1 if self._config.wall_clock_breakdown else None)
-        if self._model.agreement.rank != 0 or interval is None or steps - self._last_printed < interval:
+        if self._model.coordinator.rank != 0 or interval is None or steps - self._last_printed < interval:
             return
         rates = ", ".join(
             f"{float(group['lr']):.3g}" for group in optimizer.param_groups if group.get("lr") is not None
@@ -68,7 +68,7 @@ class Reports:
         if self._profiler and (trace := self._config.shardwise.trace):
             profiler, self._profiler = self._profiler, None
             profiler.stop()
-            profiler.export_chrome_trace(str(Path(trace.path) / f"rank{self._model.agreement.rank}.json"))
+            profiler.export_chrome_trace(str(Path(trace.path) / f"rank{self._model.coordinator.rank}.json"))
 
     def _move_trace(self, steps_done: int) -> None:
         trace = self._config.shardwise.trace

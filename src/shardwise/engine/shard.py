@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from shardwise.comm.agreement import Agreement
-from shardwise.comm.groups import Groups
 from shardwise.config.schema import Config
-from shardwise.construction.values import InitialValues
+from shardwise.construction.initial_values import InitialValues
+from shardwise.distributed.coordinator import Coordinator
+from shardwise.distributed.groups import Groups
 from shardwise.offload.plan import OffloadPlan
 from shardwise.offload.stores import Store
+from shardwise.platforms.interface import Parameter
 from shardwise.platforms.pytorch.parameter import TorchParameter
 from shardwise.platforms.pytorch.platform import TorchPlatform
-from shardwise.platforms.seam import Parameter
 from shardwise.precision.policy import KeptInFp32, Precision, dtype_named
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.partition import UnitPlan
@@ -40,11 +40,11 @@ def with_offload(
     plans: Sequence[UnitPlan], storage: Mapping[TorchParameter, Storage], offload: OffloadPlan
 ) -> dict[Parameter, Storage]:
     """`ratio` is met by whole parameters, from the model's start, which backward reaches last."""
-    transient = {parameter for plan in plans if plan.placement.transient for parameter in plan.parameters}
+    reshards = {parameter for plan in plans if plan.placement.reshards for parameter in plan.parameters}
     remaining = offload.ratio * sum(math.prod(p.shape) for p, kept in storage.items() if kept.trainable)
     placed: dict[Parameter, Storage] = {}
     for parameter, kept in storage.items():
-        weights = offload.weights if parameter in transient else offload.on_device
+        weights = offload.weights if parameter in reshards else offload.on_device
         if not kept.trainable:
             kept = dataclasses.replace(kept, weight_store=weights, state_store=weights)
         elif remaining > 0:
@@ -61,23 +61,23 @@ def shard_model(
     offload: OffloadPlan,
     config: Config,
     groups: Groups,
-    agreement: Agreement,
+    coordinator: Coordinator,
     values: InitialValues,
 ) -> ShardedModel:
     zero, device = config.zero_optimization, groups.device
     units = []
     for plan in plans:
         units.append(Unit(plan, storage, lambda link: values.of(link.tensor), device))
-        offload.check(agreement.share_json)
+        offload.check(coordinator.share_json)
     values.place_buffers(dtype_named(config.data_types.buffer_dtype))
     budgets = Budgets(
         int(zero.stage3_prefetch_bucket_size), int(zero.stage3_max_live_parameters), int(zero.stage3_max_reuse_distance)
     )
     settle = torch.get_device_module(device).synchronize if config.wall_clock_breakdown else None
-    sharded = ShardedModel(platform, groups, agreement, budgets, Timeline(platform.profiler_range, settle))
+    sharded = ShardedModel(platform, groups, coordinator, budgets, Timeline(platform.profiler_range, settle))
     for unit in units:
         sharded.add(unit)
-    offload.check(agreement.share_json)
+    offload.check(coordinator.share_json)
     if zero.stage == 3:
         platform.watch_generation()
     return sharded

@@ -37,8 +37,8 @@ def prepare(options: Options, scratch: Path) -> Job:
     train, evaluation = stores[0], stores[1] if options.eval_data else None
     classes = class_names(train, evaluation) if columns.label else None
 
+    from shardwise.finetune.config_completion import settle
     from shardwise.finetune.pretrained import Pretrained  # these take seconds to import
-    from shardwise.finetune.settings import settle
     from shardwise.launch.torchrun import rank_count
 
     nproc = rank_count(options.nproc)

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch.distributed as dist
 import transformers
 
-from shardwise.comm.startup import init_distributed
+from shardwise.distributed.startup import init_distributed
 from shardwise.errors import RankLostError, ShardwiseError
 from shardwise.finetune.job import Job
 from shardwise.finetune.loop import Loop
+from shardwise.finetune.model_io import start_engine, write_weights
 from shardwise.finetune.output import Output
 from shardwise.finetune.pretrained import padding_side
 from shardwise.finetune.tasks import Classification, LanguageModelling
-from shardwise.finetune.weights import start_engine, write_weights
 
 
 def work(job: Job) -> bool:

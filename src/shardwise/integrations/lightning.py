@@ -11,8 +11,8 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from shardwise.config.reading import ConfigSource, read_config
 from shardwise.errors import ConfigError
+from shardwise.integrations.strategies.framework_config import require
 from shardwise.integrations.strategies.lightning_strategy import EngineStrategy
-from shardwise.integrations.strategies.settings import require
 
 __all__ = ["ShardwiseStrategy"]
 

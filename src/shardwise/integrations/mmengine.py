@@ -19,6 +19,7 @@ from shardwise.engine.engine import Engine
 from shardwise.engine.initialize import initialize
 from shardwise.errors import CheckpointError, ConfigError
 from shardwise.integrations.strategies import saving
+from shardwise.integrations.strategies.framework_config import is_open, without_training
 from shardwise.integrations.strategies.mmengine_startup import place_preprocessors, start_ranks
 from shardwise.integrations.strategies.mmengine_state import (
     at_its_true_position,
@@ -27,7 +28,6 @@ from shardwise.integrations.strategies.mmengine_state import (
     without_objects,
 )
 from shardwise.integrations.strategies.mmengine_wrapper import ShardwiseOptimWrapper, on_the_engine
-from shardwise.integrations.strategies.settings import is_open, without_training
 from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.state.dicts import load_full_state_dict
 

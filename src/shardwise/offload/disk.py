@@ -47,11 +47,11 @@ class DiskStore(Store):
         if is_on_disk(tensor) or tensor.nbytes < mmap.PAGESIZE or self.failures:
             return super().take_in(tensor)
         stored = self.zeros(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)
-        put_away(stored)
+        evict(stored)
         return stored
 
 
-def put_away(*tensors: torch.Tensor) -> None:
+def evict(*tensors: torch.Tensor) -> None:
     """Those that are on disk stop taking up this process's memory."""
     for storage in (tensor.untyped_storage() for tensor in tensors if is_on_disk(tensor)):
         _call("madvise", storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)

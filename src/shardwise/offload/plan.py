@@ -8,8 +8,8 @@ import torch
 
 from shardwise.config.schema import Offload, Zero
 from shardwise.errors import ConfigError, OffloadError
-from shardwise.offload.conveyor import Conveyor
 from shardwise.offload.disk import DiskStore
+from shardwise.offload.pipeline import OffloadPipeline
 from shardwise.offload.stores import Store
 
 _DEFAULT_CHUNK = 1 << 22
@@ -27,7 +27,7 @@ class OffloadPlan:
         self.ratio = zero.offload_optimizer.ratio
         block = zero.offload_param if zero.offload_optimizer.device == "none" else zero.offload_optimizer
         in_place = self.state == self.weights == self.on_device
-        self.conveyor = Conveyor(
+        self.pipeline = OffloadPipeline(
             None if in_place else block.buffer_size or _DEFAULT_CHUNK, block.buffer_count, self._failures
         )
 

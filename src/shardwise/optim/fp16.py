@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from shardwise.config.schema import Fp16
 from shardwise.errors import ConfigError, NonFiniteGradientsError, UsageError
-from shardwise.offload.conveyor import Conveyor
+from shardwise.offload.pipeline import OffloadPipeline
 from shardwise.offload.stores import Store
 from shardwise.optim.masters import optimizers_in, put_in_place
-from shardwise.optim.needs import require_usable
 from shardwise.optim.own_step import FusedStep, OwnStep
+from shardwise.optim.requirements import require_usable
 from shardwise.optim.rules import Fused, Row, choose_algorithm, sum_of_squares
 from shardwise.optim.wrapper import OptimizerWrapper
 from shardwise.platforms.pytorch.parameter import link_of
@@ -59,7 +59,7 @@ class FP16Optimizer(OptimizerWrapper):
         dense = all(weight.is_contiguous() for weight in self._rows)
         devices, dtypes = {weight.device for weight in self._rows}, {weight.dtype for weight in self._rows}
         algorithm = choose_algorithm(optimizer, devices, dtypes) if dense else None
-        fused = Fused(optimizer, algorithm, torch.float32, Conveyor()) if algorithm else None
+        fused = Fused(optimizer, algorithm, torch.float32, OffloadPipeline()) if algorithm else None
         self._rule = FusedStep(optimizer, fused) if fused else OwnStep(optimizer)
 
     @property
@@ -131,14 +131,14 @@ class FP16Optimizer(OptimizerWrapper):
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer_state_dict": self.optimizer.state_dict(),
-            "masters": [row.master.detach() for row in self._rows.values() if row.rounded is not None],
+            "masters": [row.master.detach() for row in self._rows.values() if row.low_precision is not None],
             "loss_scaler": {key: getattr(self._scaler, key) for key in ("scale", "credit", "clean_steps")},
             "overflow": self.overflow,
         }
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        halves = {weight: row.master for weight, row in self._rows.items() if row.rounded is not None}
+        halves = {weight: row.master for weight, row in self._rows.items() if row.low_precision is not None}
         if [master.shape for master in state_dict.get("masters", [])] != [weight.shape for weight in halves]:
             raise UsageError(
                 "this state dict was not saved by an FP16Optimizer with the same half-precision parameters"
@@ -151,14 +151,16 @@ class FP16Optimizer(OptimizerWrapper):
 
     def _scaled_norm(self) -> float:
         gradients = [gradient for _, gradient in self._with_gradients()]
-        return math.sqrt(sum_of_squares(gradients, gradients[0].device, Conveyor())) if gradients else 0.0
+        return math.sqrt(sum_of_squares(gradients, gradients[0].device, OffloadPipeline())) if gradients else 0.0
 
     def _with_gradients(self) -> list[tuple[Row, torch.Tensor]]:
         rows = []
         for weight, row in self._rows.items():
             if weight.grad is not None:
-                rounded = None if row.rounded is None else weight.detach()  # its `data` may have been replaced
-                rows.append((Row(row.master, row.group, rounded, row.store), weight.grad.to_dense().contiguous()))
+                low_precision = (
+                    None if row.low_precision is None else weight.detach()
+                )  # its `data` may have been replaced
+                rows.append((Row(row.master, row.group, low_precision, row.store), weight.grad.to_dense().contiguous()))
         return rows
 
     def _put_masters_in_place(self, number: int) -> None:

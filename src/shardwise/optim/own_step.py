@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from shardwise.offload.disk import put_away
+from shardwise.offload.disk import evict
 from shardwise.optim.bitsandbytes import overrides_by_position
 from shardwise.optim.masters import optimizers_in
 from shardwise.optim.rules import Fused, keep_state_in_store
@@ -37,15 +37,15 @@ class OwnStep:
         batches = [rows] if self._has_hooks() else list(self._batches(rows))
         for batch in batches:
             for row, _ in batch:
-                if row.rounded is not None:
-                    adopt_edits(self._own_part(row), row.rounded)
+                if row.low_precision is not None:
+                    adopt_edits(self._own_part(row), row.low_precision)
             self._step_batch(batch, gradient_factor, counts=batch is batches[-1])
             for row, gradient in batch:
-                if row.rounded is not None:
-                    put_away(row.rounded.copy_(self._own_part(row)))
+                if row.low_precision is not None:
+                    evict(row.low_precision.copy_(self._own_part(row)))
                 for optimizer in self._optimizers:
                     keep_state_in_store(optimizer, row)
-                put_away(self._own_part(row), gradient)
+                evict(self._own_part(row), gradient)
 
     def _has_hooks(self) -> bool:
         before = any([_global_optimizer_pre_hooks, *(vars(each).get(PRE_HOOKS) for each in self._optimizers)])
@@ -115,7 +115,7 @@ class FusedStep(OwnStep):
 
     def _step(self, batch: Batch) -> None:
         def step(_: Optimizer) -> None:
-            rows = [replace(row, rounded=None) for row, _ in batch if row.master.grad is not None]
+            rows = [replace(row, low_precision=None) for row, _ in batch if row.master.grad is not None]
             self._fused.apply([(row, row.master.grad.contiguous()) for row in rows], 1.0)
 
         Optimizer.profile_hook_step(step)(self._optimizer)

@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from shardwise.offload.conveyor import Conveyor, Operands
-from shardwise.offload.disk import put_away
+from shardwise.offload.disk import evict
+from shardwise.offload.pipeline import OffloadPipeline, Operands
 from shardwise.offload.stores import Store
 from shardwise.optim.algorithms import Algorithm, Scalars
 from shardwise.optim.kernels import cpu, foreach, formats
@@ -27,7 +27,7 @@ class Row:
     master: torch.Tensor
     """As it stands in the optimizer's groups."""
     group: int
-    rounded: torch.Tensor | None
+    low_precision: torch.Tensor | None
     """The weights that the model computes with, if they are not the masters themselves."""
     store: Store
     """Where its optimizer state belongs."""
@@ -68,10 +68,10 @@ def _by_kernels(jobs: Sequence[tuple[T, Operands]]) -> dict[tuple[Any, torch.dev
     return sorted_jobs
 
 
-def sum_of_squares(gradients: Sequence[torch.Tensor], device: torch.device, conveyor: Conveyor) -> torch.Tensor:
+def sum_of_squares(gradients: Sequence[torch.Tensor], device: torch.device, pipeline: OffloadPipeline) -> torch.Tensor:
     """The first pass: a float64 scalar on `device`, which is not finite if any element is not."""
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for chunk in conveyor.carry([(None, [gradient.reshape(-1)]) for gradient in gradients], [False]):
+    for chunk in pipeline.carry([(None, [gradient.reshape(-1)]) for gradient in gradients], [False]):
         for (kernels, _), jobs in _by_kernels(chunk).items():
             total += kernels.sum_of_squares([operands[0] for _, operands in jobs]).to(device)
     return total
@@ -82,19 +82,21 @@ def keep_state_in_store(optimizer: Optimizer, row: Row) -> None:
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and value.dim() and not getattr(value, "is_paged", False):
             state[key] = row.store.take_in(value)
-            put_away(state[key])
+            evict(state[key])
 
 
 class Fused:
-    def __init__(self, optimizer: Optimizer, algorithm: Algorithm, moments: torch.dtype, conveyor: Conveyor) -> None:
+    def __init__(
+        self, optimizer: Optimizer, algorithm: Algorithm, moments: torch.dtype, pipeline: OffloadPipeline
+    ) -> None:
         self._optimizer = optimizer
         self._algorithm = algorithm
         self._moments = moments
-        self._conveyor = conveyor
+        self._pipeline = pipeline
 
     def apply(self, rows: Sequence[tuple[Row, torch.Tensor]], gradient_factor: float) -> None:
         jobs = [self._job(row, gradient, gradient_factor) for row, gradient in rows if gradient.numel()]
-        for chunk in self._conveyor.carry(jobs, changed=[True, True, False, True, True]):
+        for chunk in self._pipeline.carry(jobs, changed=[True, True, False, True, True]):
             for (kernels, _), alike in _by_kernels(chunk).items():
                 kernels.update(alike)
 
@@ -109,9 +111,9 @@ class Fused:
             if state.get(name) is None:
                 state[name] = row.store.zeros(row.master.numel(), self._moments).view(row.master.shape)
                 if start := group.get("initial_accumulator_value"):
-                    put_away(state[name].fill_(start))
+                    evict(state[name].fill_(start))
             else:
                 state[name] = row.store.take_in(state[name].contiguous())
         moments = [state[name] for name in names] + [None] * (2 - len(names))
-        operands = [row.master.detach(), row.rounded, gradient, *moments]
+        operands = [row.master.detach(), row.low_precision, gradient, *moments]
         return self._algorithm.scalars(group, step, factor), [None if t is None else t.view(-1) for t in operands]

@@ -15,7 +15,7 @@ from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.masters import optimizers_in, put_in_place
 from shardwise.optim.rules import Rule, keep_state_in_store, sum_of_squares
 from shardwise.optim.whole import ShardRow, WholeStep, choose_owner, row_for
-from shardwise.optim.window import Tally, Window, tally
+from shardwise.optim.window import StepStatistics, Window, gather_statistics
 from shardwise.optim.wrapper import OptimizerWrapper
 from shardwise.platforms.pytorch.parameter import link_of
 from shardwise.precision.loss_scaler import LossScaler
@@ -96,27 +96,27 @@ class ShardedOptimizer(OptimizerWrapper):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """One update from the gradients so far. Scripts call `engine.step`, which also counts and schedules."""
         loss = closure() if closure else None
-        self.meet(STEP)
+        self.barrier(STEP)
         self.update()
         self.check_disk()
         return loss
 
-    def meet(self, call: str) -> None:
+    def barrier(self, call: str) -> None:
         """Complete every reduction, together with the other ranks."""
         self._model.platform.recover()
         self._model.send_gradients()
-        self._model.meet(call, open_to_joined=call in (STEP, FLUSH))
+        self._model.barrier(call, open_to_joined=call in (STEP, FLUSH))
 
-    def measure(self, *, norm: bool = True, short: bool = False, joined: bool = False) -> Tally:
+    def measure(self, *, norm: bool = True, short: bool = False, joined: bool = False) -> StepStatistics:
         """The first pass over the gradients. The ranks must have met."""
         squares = torch.zeros((), dtype=torch.float64, device=self._model.groups.device)
         by_copies: dict[int, list[torch.Tensor]] = {}
         for row, gradient in self._with_gradients(self.rows if norm else ()):
             by_copies.setdefault(row.slot.buffer.placement.replicas, []).append(gradient)
         for copies, gradients in by_copies.items():
-            squares += sum_of_squares(gradients, squares.device, self._offload.conveyor) / copies
-        return tally(
-            self._model.agreement,
+            squares += sum_of_squares(gradients, squares.device, self._offload.pipeline) / copies
+        return gather_statistics(
+            self._model.coordinator,
             self.window,
             sum_of_squares=squares,
             used=[row.slot.index in row.slot.buffer.gradients.used for row in self.rows],
@@ -125,13 +125,13 @@ class ShardedOptimizer(OptimizerWrapper):
             joined=joined,
         )
 
-    def unscaling(self, totals: Tally) -> float:
+    def unscaling(self, totals: StepStatistics) -> float:
         """The factor from the gradients as they are stored to the true ones."""
-        ranks = self._model.agreement.size if self._config.gradient_allreduce_op == "sum" else 1
+        ranks = self._model.coordinator.size if self._config.gradient_allreduce_op == "sum" else 1
         return ranks / (self.scaler.scale * totals.divisor)
 
     @torch.no_grad()
-    def update(self, *, short: bool = False, joined: bool = False) -> Tally:
+    def update(self, *, short: bool = False, joined: bool = False) -> StepStatistics:
         """Check, clip, update and clear. The ranks must have met. A `short` window that is empty is no step."""
         with self._model.timeline.range("update"):
             self._check_nothing_was_changed_behind_us()
@@ -147,9 +147,9 @@ class ShardedOptimizer(OptimizerWrapper):
 
     def check_disk(self) -> None:
         """After an update, which a full disk does not interrupt: what finds no room stays in memory."""
-        self._offload.check(self._model.agreement.share_json)
+        self._offload.check(self._model.coordinator.share_json)
 
-    def _apply(self, totals: Tally, *, joined: bool) -> None:
+    def _apply(self, totals: StepStatistics, *, joined: bool) -> None:
         factor = self.unscaling(totals)
         norm = math.sqrt(totals.sum_of_squares) * factor
         unchecked = self._config.bf16.enabled and not self._config.bf16.check_grad_overflow
@@ -177,7 +177,7 @@ class ShardedOptimizer(OptimizerWrapper):
         self._model.clear_gradients()
         self.window = Window()
 
-    def _stop_if_hopeless(self, totals: Tally) -> None:
+    def _stop_if_hopeless(self, totals: StepStatistics) -> None:
         if self.scaler.exhausted:
             cause = f"gradients overflow even at the minimum loss scale, {self.scaler.scale:g}"
         elif not self.scaler.dynamic and self.consecutive_skips >= self._config.shardwise.max_consecutive_skips:
@@ -185,7 +185,7 @@ class ShardedOptimizer(OptimizerWrapper):
         else:
             return
         broken_here = [row.slot.parameter.name for row, g in self._with_gradients(self.rows) if not g.isfinite().all()]
-        broken = {name for names in self._model.agreement.share_json(broken_here) for name in names}
+        broken = {name for names in self._model.coordinator.share_json(broken_here) for name in names}
         names = [row.slot.parameter.name for row in self.rows if row.slot.parameter.name in broken]
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         ranks = ", ".join(map(str, totals.ranks_with_bad_loss))

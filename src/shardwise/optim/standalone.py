@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from shardwise.offload.conveyor import Conveyor
+from shardwise.offload.pipeline import OffloadPipeline
 from shardwise.offload.stores import Store
 from shardwise.optim.algorithms import ADAGRAD, ADAM, LION, SGD
 from shardwise.optim.kernels import formats
@@ -40,7 +40,7 @@ class _OnKernels(Optimizer):
             plain_step.__wrapped__(self) if getattr(plain_step, "hooked", False) else plain_step()
         else:
             with torch.no_grad():
-                Fused(self, algorithm, torch.float32, Conveyor()).apply(rows, 1.0)
+                Fused(self, algorithm, torch.float32, OffloadPipeline()).apply(rows, 1.0)
             torch.autograd.graph.increment_version([row.master for row, _ in rows])
         return loss
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from shardwise.comm.startup import has_nccl
+from shardwise.distributed.startup import has_nccl
 from shardwise.optim.own_step import OwnStep
 from shardwise.optim.rules import Row
 from shardwise.sharding.model import Slot
@@ -34,9 +34,9 @@ class ShardRow(Row):
 
 def row_for(slot: Slot, group: int, owner: int | None) -> ShardRow:
     master = torch.nn.Parameter(slot.master().data if owner is None else stand_in(slot, owner))
-    rounded = slot.buffer.weights.rounded
-    rounded = None if rounded is None else slot.buffer.owned(slot.index, rounded)
-    return ShardRow(master, group, rounded, slot.buffer.storage.state_store, slot, owner)
+    low_precision = slot.buffer.weights.low_precision
+    low_precision = None if low_precision is None else slot.buffer.owned(slot.index, low_precision)
+    return ShardRow(master, group, low_precision, slot.buffer.storage.state_store, slot, owner)
 
 
 def holders(slot: Slot) -> dict[int, slice]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardwise.comm.agreement import Agreement, describe_by_rank
+from shardwise.distributed.coordinator import Coordinator, describe_by_rank
 from shardwise.errors import RankMismatchError, UsageError
 
 
@@ -33,7 +33,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Tally:
+class StepStatistics:
     """The same, to the bit, on every rank."""
 
     sum_of_squares: float
@@ -50,8 +50,8 @@ class Tally:
     used: list[bool]
 
 
-def tally(
-    agreement: Agreement,
+def gather_statistics(
+    coordinator: Coordinator,
     window: Window,
     *,
     sum_of_squares: torch.Tensor,
@@ -59,12 +59,12 @@ def tally(
     rates: Sequence[float],
     short: bool,
     joined: bool,
-) -> Tally:
+) -> StepStatistics:
     loss_sum = torch.zeros_like(sum_of_squares) if window.loss_sum is None else window.loss_sum.to(sum_of_squares)
     measured = torch.stack([sum_of_squares, loss_sum]).tolist()  # a step's only wait for the device
     counts = [window.share, window.weighted, window.unweighted, window.unscaled, window.discards, joined]
     counts.append(window.loss_sum is not None)
-    table = agreement.share(torch.tensor([*measured, *counts, *rates, *used], dtype=torch.float64, device="cpu"))
+    table = coordinator.share(torch.tensor([*measured, *counts, *rates, *used], dtype=torch.float64, device="cpu"))
     figures, all_rates, all_used = table.split([len(measured) + len(counts), len(rates), len(used)], dim=1)
     squares, losses, shares, weighted, unweighted, unscaled, discards, have_joined, has_loss = figures.T.tolist()
     if len(set(discards)) > 1:
@@ -87,7 +87,7 @@ def tally(
         )
     leader = max(active or range(len(shares)), key=lambda rank: weighted[rank] + unweighted[rank])
     divisor = sum(shares) / len(shares) or 1.0
-    return Tally(
+    return StepStatistics(
         sum_of_squares=sum(squares),
         divisor=divisor,
         mean_share=sum(shares) / sum(weighted) if any(weighted) else 0.0,

@@ -8,7 +8,7 @@ from shardwise.config.auto import BATCH_KEYS, MICRO, TOTAL, Caller, auto_keys, f
 from shardwise.config.foreign import current_name
 from shardwise.config.reading import without_lines
 from shardwise.config.validation import Review, review_config
-from shardwise.planning.needs import Job, Needs, needs_of
+from shardwise.planning.estimate import Estimate, Job, estimate_for
 
 USABLE_SHARE = 0.9
 """Of a device's memory. The driver and fragmentation take the rest."""
@@ -25,12 +25,12 @@ class Choice:
     mesh: dict[str, int]
     """Empty if all ranks share one copy."""
     offload: tuple[str, str]
-    needs: Needs
+    estimate: Estimate
     config: dict[str, Any]
     """As it would be written."""
 
     def fits(self, memory: int, host_memory: float) -> bool:
-        return self.needs.device <= USABLE_SHARE * memory and self.needs.host <= host_memory
+        return self.estimate.device <= USABLE_SHARE * memory and self.estimate.host <= host_memory
 
 
 def starting_config(raw: Mapping[str, Any] | None, job: Job) -> tuple[dict[str, Any], Review]:
@@ -63,7 +63,7 @@ def choices_for(job: Job, base: Mapping[str, Any], nvme_path: str | None) -> lis
                 zero[key]["nvme_path"] = nvme_path or block.get("nvme_path") or "offload"
         raw = {**base, "zero_optimization": zero}
         config = review_config(raw, _caller(job, raw)).config
-        choices.append(Choice(stage, mesh, offload, needs_of(job, config), raw))
+        choices.append(Choice(stage, mesh, offload, estimate_for(job, config), raw))
     return choices
 
 
@@ -75,9 +75,9 @@ def cheapest(choices: list[Choice], memory: int, host_memory: float) -> Choice |
     least_offload = min(_OFFLOADS.index(choice.offload) for choice in fitting)
     fitting = [choice for choice in fitting if choice.offload == _OFFLOADS[least_offload]]
     for cost in ("traffic_between_nodes", "traffic"):
-        least = min(getattr(choice.needs, cost) for choice in fitting)
-        fitting = [choice for choice in fitting if getattr(choice.needs, cost) <= 1.01 * least]  # padding differs
-    return min(fitting, key=lambda choice: choice.needs.device)
+        least = min(getattr(choice.estimate, cost) for choice in fitting)
+        fitting = [choice for choice in fitting if getattr(choice.estimate, cost) <= 1.01 * least]  # padding differs
+    return min(fitting, key=lambda choice: choice.estimate.device)
 
 
 def _caller(job: Job, config: Mapping[str, Any]) -> Caller:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardwise.config.findings import printable
-from shardwise.engine.settings import hidden_size
+from shardwise.engine.config_resolution import hidden_size
 from shardwise.errors import ConfigError
 
 

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
-from shardwise.comm.agreement import Agreement, Call, Level, Request
-from shardwise.comm.pool import BufferPool
-from shardwise.comm.transport import Transfer, finish
+from shardwise.distributed.coordinator import Call, Coordinator, Level, Request
+from shardwise.distributed.pool import BufferPool
+from shardwise.distributed.transports import Transfer, finish
 from shardwise.errors import RankMismatchError
-from shardwise.sharding.gradients import FlatGradients
+from shardwise.sharding.flat_gradients import FlatGradients
 from shardwise.sharding.scheduler import Ending, Phase
 from shardwise.sharding.unit import FlatBuffer, Unit
 from shardwise.timeline import Timeline
@@ -36,19 +36,19 @@ _DONE = object()
 
 
 class Executor:
-    def __init__(self, agreement: Agreement, pool: BufferPool, timeline: Timeline) -> None:
+    def __init__(self, coordinator: Coordinator, pool: BufferPool, timeline: Timeline) -> None:
         self.sync: list[Sync] = []
         self._units: list[Unit] = []
         self._buffers: list[tuple[Unit, FlatBuffer]] = []
         self._numbers: dict[FlatBuffer, int] = {}
-        self._agreement = agreement
+        self._coordinator = coordinator
         self._pool = pool
         self._timeline = timeline
         self._wanted: Sequence[int] = ()
         self._phase: Phase = "on_demand"
         # Reductions advance only while a round is served. Their later messages then start in one order on all ranks.
         self._reductions: dict[FlatGradients, Iterator[None]] = {}
-        agreement.served_by(self)
+        coordinator.served_by(self)
 
     def add(self, unit: Unit) -> None:
         self.sync.append(Sync.REPLICAS)
@@ -99,7 +99,7 @@ class Executor:
             self._request([(_Action.DRAIN, 0)])
         self._wait(Call(Level[ending.upper()], ending))
 
-    def meet(self, call: Call) -> Call:
+    def barrier(self, call: Call) -> Call:
         """Wait for all ranks to make this call. No reduction is in flight afterwards."""
         try:
             met = self._wait(call)
@@ -121,11 +121,11 @@ class Executor:
     def _request(self, requests: Sequence[Request]) -> None:
         if requests:
             with self._timeline.waiting():
-                self._agreement.request(requests)
+                self._coordinator.request(requests)
 
     def _wait(self, call: Call) -> Call:
         with self._timeline.waiting():
-            return self._agreement.wait(call)
+            return self._coordinator.wait(call)
 
     def serve(self, requests: list[Request]) -> None:
         for_others: list[Transfer] = []

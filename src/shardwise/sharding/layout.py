@@ -25,7 +25,7 @@ class Placement:
     ranks: tuple[int, ...]
     weight_shards: int = 1
     spread: int = 1
-    transient: bool = False
+    reshards: bool = False
     """The full weights exist only while they are in use."""
 
     @property
@@ -70,7 +70,7 @@ def placement_for(zero: Zero, world_size: int) -> Placement:
         raise ConfigError(
             f"zero_hpz_partition_size {weight_shards} does not divide the {state_shards} rank(s) that share the model"
         )
-    return Placement(ranks, weight_shards, state_shards // weight_shards, transient=True)
+    return Placement(ranks, weight_shards, state_shards // weight_shards, reshards=True)
 
 
 @dataclass(frozen=True)

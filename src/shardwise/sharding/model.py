@@ -8,13 +8,13 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from shardwise.comm.agreement import Agreement, Call, Level
-from shardwise.comm.groups import Groups
-from shardwise.comm.transport import Transfer, finish
+from shardwise.distributed.coordinator import Call, Coordinator, Level
+from shardwise.distributed.groups import Groups
+from shardwise.distributed.transports import Transfer, finish
 from shardwise.errors import UsageError
-from shardwise.offload.disk import put_away
+from shardwise.offload.disk import evict
 from shardwise.offload.stores import Store
-from shardwise.platforms.seam import Parameter, Platform
+from shardwise.platforms.interface import Parameter, Platform
 from shardwise.sharding.executor import Executor, Sync
 from shardwise.sharding.scheduler import Budgets, Scheduler, UnitPolicy
 from shardwise.sharding.unit import FlatBuffer, Unit
@@ -60,11 +60,11 @@ class Driver(Protocol):
 
 class ShardedModel:
     def __init__(
-        self, platform: Platform, groups: Groups, agreement: Agreement, budgets: Budgets, timeline: Timeline
+        self, platform: Platform, groups: Groups, coordinator: Coordinator, budgets: Budgets, timeline: Timeline
     ) -> None:
         self.platform = platform
         self.groups = groups
-        self.agreement = agreement
+        self.coordinator = coordinator
         self.timeline = timeline
         self.units: list[Unit] = []
         self.buffers: list[FlatBuffer] = []
@@ -73,7 +73,7 @@ class ShardedModel:
         self.optimizer: Any = None
         self._closed = False
         self._policies: list[UnitPolicy] = []
-        self.executor = Executor(agreement, groups.pool, timeline)
+        self.executor = Executor(coordinator, groups.pool, timeline)
         self.scheduler = Scheduler(self._policies, budgets, self.executor)
         platform.report_to(self)
 
@@ -102,12 +102,12 @@ class ShardedModel:
             self.close()
         return value
 
-    def meet(self, name: str, *, open_to_joined: bool = False) -> None:
+    def barrier(self, name: str, *, open_to_joined: bool = False) -> None:
         """Wait until all ranks have made the same call, or raise on all if they cannot."""
-        self.executor.meet(Call(Level.TOGETHER, name, open_to_joined))
+        self.executor.barrier(Call(Level.COLLECTIVE, name, open_to_joined))
 
     def send_gradients(self) -> None:
-        """Start reducing all that is still local, whatever `no_sync` said. A `meet` completes it."""
+        """Start reducing all that is still local, whatever `no_sync` said. A `barrier` completes it."""
         self.executor.reduce(range(len(self.units)), Sync.REPLICAS)
 
     def clear_gradients(self) -> None:
@@ -132,7 +132,7 @@ class ShardedModel:
             elif buffer.publish_over:  # offloaded shards pass through the device one at a time
                 staged = shard.to(self.groups.device)
                 finish(buffer.publish_over.gather(staged))
-                put_away(shard.copy_(staged))
+                evict(shard.copy_(staged))
         with self.timeline.waiting():
             for transfer in transfers:
                 finish(transfer)
@@ -166,7 +166,7 @@ class ShardedModel:
         self.units[slot.unit].finish_gather()
         slot.parameter.reclaim()
         slot.buffer.weights.write(slot.index, value)
-        if slot.buffer.placement.transient and slot.buffer.full is not None:
+        if slot.buffer.placement.reshards and slot.buffer.full is not None:
             slot.buffer.view(slot.index).copy_(value)
 
     def assemble(self, slot: Slot, part: torch.Tensor) -> torch.Tensor:
@@ -178,7 +178,7 @@ class ShardedModel:
                 full.copy_(part.view(full.shape))
             elif part.numel():
                 slot.part_of(full).copy_(part)
-            put_away(part)
+            evict(part)
         if placement.state_shards > 1:
             dist.all_reduce(full.view(-1).view(torch.uint8))  # one rank fills each byte, so the sum is exact
         return full
@@ -204,7 +204,7 @@ class ShardedModel:
 def _policy(unit: Unit) -> UnitPolicy:
     return UnitPolicy(
         size=unit.size,
-        transient=unit.transient,
+        reshards=unit.reshards,
         gradient_count=sum(len(buffer.parameters) for buffer in unit.buffers if buffer.storage.trainable),
         has_several_modules=len(unit.modules) > 1,
     )

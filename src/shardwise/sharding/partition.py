@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwise.config.schema import Zero
-from shardwise.platforms.seam import ModuleNode, Parameter
+from shardwise.platforms.interface import ModuleNode, Parameter
 from shardwise.sharding.layout import Placement
 from shardwise.sharding.storage import Storage
 
@@ -30,14 +30,12 @@ class UnitPlan:
 
 
 def plan_units(root: ModuleNode, placement: Placement, zero: Zero) -> list[UnitPlan]:
-    transient, buckets = [], list[UnitPlan]()
+    reshards, buckets = [], list[UnitPlan]()
     bucket_limit, filled = min(zero.reduce_bucket_size, _LARGEST_BUCKET), 0
     for node, parameters in _parameters_by_unit(root).items():
-        sharded = [
-            p for p in parameters if placement.transient and _size([p]) > zero.stage3_param_persistence_threshold
-        ]
-        if sharded or (placement.transient and node is root):
-            transient.append(UnitPlan(node.name, placement, sharded, [node.module]))
+        sharded = [p for p in parameters if placement.reshards and _size([p]) > zero.stage3_param_persistence_threshold]
+        if sharded or (placement.reshards and node is root):
+            reshards.append(UnitPlan(node.name, placement, sharded, [node.module]))
         taken = set(sharded)
         if resident := [p for p in parameters if p not in taken]:
             if not buckets or filled + _size(resident) > bucket_limit:
@@ -45,7 +43,7 @@ def plan_units(root: ModuleNode, placement: Placement, zero: Zero) -> list[UnitP
                 filled = 0
             buckets[-1].parameters += resident
             filled += _size(resident)
-    return [*transient[:1], *_join_tiny(transient[1:]), *buckets]
+    return [*reshards[:1], *_join_tiny(reshards[1:]), *buckets]
 
 
 def plan_buffers(plan: UnitPlan, storage_of: Mapping[Any, Storage]) -> list[tuple[Storage, list[Parameter]]]:

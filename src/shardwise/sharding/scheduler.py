@@ -36,7 +36,7 @@ class Actions(Protocol):
 @dataclass
 class UnitPolicy:
     size: int
-    transient: bool
+    reshards: bool
     gradient_count: int
     has_several_modules: bool = False
     reshard_after_forward: bool | None = None
@@ -155,7 +155,7 @@ class Scheduler:
             self._actions.reduce(finished)
 
     def gradient_ready(self, unit: int, parameter: object) -> None:
-        if self.policies[unit].transient:
+        if self.policies[unit].reshards:
             self._awaiting_reduce[unit] = None
             return
         arrived = self._arrived.setdefault(unit, set())

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise.comm.groups import Groups
-from shardwise.comm.heap import release_freed_pages
-from shardwise.comm.pool import BufferPool, has_views
-from shardwise.comm.transport import Transfer, Transport, finish
-from shardwise.platforms.seam import Parameter
-from shardwise.sharding.gradients import FlatGradients
+from shardwise.distributed.groups import Groups
+from shardwise.distributed.heap import release_freed_pages
+from shardwise.distributed.pool import BufferPool, has_views
+from shardwise.distributed.transports import Transfer, Transport, finish
+from shardwise.platforms.interface import Parameter
+from shardwise.sharding.flat_gradients import FlatGradients
+from shardwise.sharding.flat_weights import FlatWeights
 from shardwise.sharding.layout import Placement, lay_out
 from shardwise.sharding.partition import UnitPlan, plan_buffers
 from shardwise.sharding.storage import Storage
-from shardwise.sharding.weights import FlatWeights
 
 
 class FlatBuffer:
@@ -27,7 +27,7 @@ class FlatBuffer:
         self.weights = FlatWeights(self.layout, self.placement, storage)
         self._places = [_place(p.shape, slot.start) for p, slot in zip(parameters, self.layout.slots, strict=True)]
         self._owned = [slot.within(self.layout.state) for slot in self.layout.slots]
-        self.full = None if placement.transient else self.weights.shard
+        self.full = None if placement.reshards else self.weights.shard
         """All the weights, in the compute dtype. At rest, a transient buffer has none."""
 
     def connect(self, groups: Groups) -> None:
@@ -58,7 +58,7 @@ class Unit:
         """Takes the parameters over one at a time, so that at most one exists twice."""
         self.name = plan.name
         self.modules = plan.modules
-        self.transient = plan.placement.transient
+        self.reshards = plan.placement.reshards
         self._device = device
         self._gathers: list[Transfer] = []
         self.bound = False
@@ -67,7 +67,7 @@ class Unit:
         for buffer in self.buffers:
             for index, parameter in enumerate(buffer.parameters):
                 buffer.weights.write(index, value_of(parameter))
-                if self.transient:
+                if self.reshards:
                     parameter.rest(buffer.storage.compute, device)
                 else:
                     parameter.bind(buffer.view(index))

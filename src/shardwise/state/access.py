@@ -11,27 +11,27 @@ from shardwise.sharding.model import ShardedModel, Slot
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
     """A copy of the master weights."""
-    model, slot = _meet(param, "safe_get_full_fp32_param")
+    model, slot = _barrier(param, "safe_get_full_fp32_param")
     model.adopt_edits([slot.buffer], allow_displaced=True)
     return _widened(model.full_master(slot))
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
-    model, slot = _meet(param, "safe_set_full_fp32_param", value)
+    model, slot = _barrier(param, "safe_set_full_fp32_param", value)
     model.write(slot, value.detach())
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """Between backward and the update: the mean over ranks, unscaled and not yet clipped. None if there is none."""
-    model, slot = _meet(param, "safe_get_full_grad", gradients=True)
+    model, slot = _barrier(param, "safe_get_full_grad", gradients=True)
     factor, gradient = _unscaling(model), slot.gradient()
-    used = model.agreement.share(torch.tensor([slot.index in slot.buffer.gradients.used], device="cpu")).any()
+    used = model.coordinator.share(torch.tensor([slot.index in slot.buffer.gradients.used], device="cpu")).any()
     return _widened(model.assemble(slot, gradient)) * factor if used and gradient is not None else None
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     """Replace what `safe_get_full_grad` would return."""
-    model, slot = _meet(param, "safe_set_full_grad", value, gradients=True)
+    model, slot = _barrier(param, "safe_set_full_grad", value, gradients=True)
     if not slot.parameter.trainable:
         raise UsageError(f"{slot.parameter.name} is not trained, so it has no gradient")
     slot.buffer.gradients.mark_used(slot.index)
@@ -42,7 +42,7 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
     """Such as "exp_avg" or "step". None before the parameter's first update."""
-    model, slot = _meet(param, "safe_get_full_optimizer_state")
+    model, slot = _barrier(param, "safe_get_full_optimizer_state")
     value, kinds = _state(model, slot, optim_state_key)
     if not kinds:
         return None
@@ -53,7 +53,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
 
 
 def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, optim_state_key: str) -> None:
-    model, slot = _meet(param, "safe_set_full_optimizer_state", value)
+    model, slot = _barrier(param, "safe_set_full_optimizer_state", value)
     kept, kinds = _state(model, slot, optim_state_key)
     if not kinds or not isinstance(kinds[0], str):
         raise UsageError(f"the optimizer has no {optim_state_key!r} of the shape of {slot.parameter.name} yet")
@@ -61,7 +61,7 @@ def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, opti
         kept.copy_(value.detach() if kept.shape == value.shape else slot.part_of(value.detach()))
 
 
-def _meet(
+def _barrier(
     param: torch.Tensor, call: str, value: torch.Tensor | None = None, *, gradients: bool = False
 ) -> tuple[ShardedModel, Slot]:
     link = link_of(param)
@@ -71,7 +71,7 @@ def _meet(
         raise UsageError(f"{link.name} has shape {list(link.shape)}, but the value has shape {list(value.shape)}")
     if gradients:
         link.owner.send_gradients()
-    link.owner.meet(f"{call}({link.name})")
+    link.owner.barrier(f"{call}({link.name})")
     return link.owner, link.owner.slots[link]
 
 
@@ -98,7 +98,7 @@ def _state(model: ShardedModel, slot: Slot, key: str) -> tuple[Any, list[Any]]:
         kind = str(value.dtype).removeprefix("torch.")
     else:
         kind = torch.as_tensor(value).tolist()
-    return value, [kind for kind in model.agreement.share_json(kind) if kind is not None]
+    return value, [kind for kind in model.coordinator.share_json(kind) if kind is not None]
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,8 +23,8 @@ def full_state_dict(
     state = as_module(model).state_dict(keep_vars=True)
     links = {key: link for key, value in state.items() if isinstance(value, torch.Tensor) and (link := link_of(value))}
     for owner in dict.fromkeys(link.owner for link in links.values()):
-        if masters or any(unit.transient for unit in owner.units):
-            owner.meet("full_state_dict")
+        if masters or any(unit.reshards for unit in owner.units):
+            owner.barrier("full_state_dict")
             owner.adopt_edits(allow_displaced=True)
     keep = not rank0_only or dist.get_rank() == 0
     copies: dict[int, torch.Tensor | None] = {}
@@ -60,7 +60,7 @@ def load_full_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool =
 
 def _whole(link: Any, masters: bool) -> torch.Tensor:
     slot = link.owner.slots[link]
-    if not masters and not slot.buffer.placement.transient:
+    if not masters and not slot.buffer.placement.reshards:
         return torch.clone(link.tensor.detach())
     whole: torch.Tensor = link.owner.full_master(slot)
     return whole if masters else whole.to(slot.buffer.storage.compute)

@@ -49,9 +49,9 @@ class GatheredParameters:
             units = self._transient_units(owner, links)
             try:
                 if self._modifier_rank is not None and error_type is None:
-                    owner.meet(f"the end of GatheredParameters({len(links)} from {links[0].name})")
+                    owner.barrier(f"the end of GatheredParameters({len(links)} from {links[0].name})")
                     for link in links:
-                        if not owner.slots[link].buffer.placement.transient:
+                        if not owner.slots[link].buffer.placement.reshards:
                             link.reclaim()
                         link.tensor.data = link.tensor.data.contiguous()
                         dist.broadcast(link.tensor.data.view(-1).view(torch.uint8), self._modifier_rank)
@@ -62,10 +62,10 @@ class GatheredParameters:
 
     @staticmethod
     def _transient_units(owner: Any, links: list[TorchParameter]) -> list[int]:
-        return [unit for unit in dict.fromkeys(owner.slots[link].unit for link in links) if owner.units[unit].transient]
+        return [unit for unit in dict.fromkeys(owner.slots[link].unit for link in links) if owner.units[unit].reshards]
 
 
 def _place(link: TorchParameter) -> tuple[int, int, int, int]:
     """The same on all ranks."""
     slot = link.owner.slots[link]
-    return link.owner.agreement.party, slot.unit, link.owner.units[slot.unit].buffers.index(slot.buffer), slot.index
+    return link.owner.coordinator.party, slot.unit, link.owner.units[slot.unit].buffers.index(slot.buffer), slot.index

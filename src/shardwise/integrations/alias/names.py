@@ -23,7 +23,7 @@ _CHECKPOINTING = _from(
 )
 _COMM = {
     **_from("shardwise", "init_distributed"),
-    **_from("shardwise.comm.startup", get_local_rank="local_rank"),
+    **_from("shardwise.distributed.startup", get_local_rank="local_rank"),
     **_from(f"{_HERE}.comm", "get_world_group"),
     **_from(
         "torch.distributed",
@@ -54,7 +54,7 @@ _OFFERED = {
         "dist": "deepspeed.comm",
     },
     "accelerator": _ACCELERATOR,
-    "checkpoint.utils": _from(f"{_HERE}.weights", "clone_tensors_for_torch_save"),
+    "checkpoint.utils": _from(f"{_HERE}.zero_to_fp32", "clone_tensors_for_torch_save"),
     "checkpointing": _CHECKPOINTING,
     "comm": _COMM,
     "comm.comm": _COMM,
@@ -83,7 +83,7 @@ _OFFERED = {
     },
     "utils.logging": _LOGGING,
     "utils.zero_to_fp32": _from(
-        f"{_HERE}.weights", "get_fp32_state_dict_from_zero_checkpoint load_state_dict_from_zero_checkpoint"
+        f"{_HERE}.zero_to_fp32", "get_fp32_state_dict_from_zero_checkpoint load_state_dict_from_zero_checkpoint"
     ),
     "zero": _ZERO,
 }

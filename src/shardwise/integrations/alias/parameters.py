@@ -14,7 +14,7 @@ class ZeroParamStatus(enum.Enum):
 
 def _status(link: Any) -> ZeroParamStatus:
     unit = link.owner.units[link.owner.slots[link].unit]
-    return ZeroParamStatus.NOT_AVAILABLE if unit.transient and not unit.bound else ZeroParamStatus.AVAILABLE
+    return ZeroParamStatus.NOT_AVAILABLE if unit.reshards and not unit.bound else ZeroParamStatus.AVAILABLE
 
 
 _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
@@ -23,7 +23,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "ds_numel": lambda link: link.tensor.numel(),
     "ds_shape": lambda link: link.tensor.shape,
     "ds_status": _status,
-    "partition_numel": lambda link: lambda: math.ceil(link.tensor.numel() / link.owner.agreement.size),
+    "partition_numel": lambda link: lambda: math.ceil(link.tensor.numel() / link.owner.coordinator.size),
 }
 _INSTEAD = {
     "ds_tensor": "a shard is cut from many parameters together; use the parameter itself, which fetches its values",
@@ -49,7 +49,7 @@ class _AtStage3:
         from shardwise.platforms.pytorch.parameter import link_of  # torch is half imported when this is defined
 
         link = link_of(parameter)
-        if link is None or not any(unit.transient for unit in link.owner.units):
+        if link is None or not any(unit.reshards for unit in link.owner.units):
             raise AttributeError(f"only a parameter that is sharded at stage 3 has {self._name}")
         if self._name in _INSTEAD:
             raise AttributeError(f"Shardwise does not offer a parameter's {self._name}: {_INSTEAD[self._name]}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardwise.config.reading import read_config
 from shardwise.errors import ConfigError
-from shardwise.integrations.strategies.settings import block_of, is_open, require, without_training
+from shardwise.integrations.strategies.framework_config import block_of, is_open, require, without_training
 
 _HALVES = {"16-mixed": "fp16", "16-true": "fp16", "bf16-mixed": "bf16", "bf16-true": "bf16"}
 _PLAIN_PLUGINS = {"Precision", "HalfPrecision", "MixedPrecision", "DeepSpeedPrecision", "ShardwisePrecision"}

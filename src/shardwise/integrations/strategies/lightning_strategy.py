@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from shardwise.comm.startup import compute_device
 from shardwise.construction.init import Init
+from shardwise.distributed.startup import compute_device
 from shardwise.engine.engine import Engine
 from shardwise.engine.initialize import initialize
 from shardwise.errors import CheckpointError, ConfigError, UsageError
 from shardwise.integrations.strategies import saving
+from shardwise.integrations.strategies.lightning_barriers import Barriers
 from shardwise.integrations.strategies.lightning_config import config_for, refuse_overridden_hooks
-from shardwise.integrations.strategies.lightning_meetings import Meetings
 from shardwise.integrations.strategies.lightning_precision import EnginePrecision
 from shardwise.platforms.pytorch.methods import replace_innermost
 from shardwise.state.dicts import load_full_state_dict
@@ -25,7 +25,7 @@ from shardwise.state.dicts import load_full_state_dict
 _TAG = "checkpoint"  # as in the folders of Lightning's DeepSpeedStrategy
 
 
-class EngineStrategy(Meetings):
+class EngineStrategy(Barriers):
     """Mixed into `DDPStrategy`, which goes on starting the ranks and sharing out the data."""
 
     config: dict[str, Any]

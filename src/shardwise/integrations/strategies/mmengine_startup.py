@@ -7,7 +7,7 @@ import torch
 from mmengine.dist import init_dist
 from mmengine.model import BaseDataPreprocessor
 
-from shardwise.comm.startup import init_distributed
+from shardwise.distributed.startup import init_distributed
 from shardwise.engine.engine import Engine
 from shardwise.errors import ConfigError
 

@@ -8,7 +8,7 @@ from mmengine.registry import OPTIM_WRAPPERS
 
 from shardwise.engine.engine import Engine
 from shardwise.errors import ConfigError, UsageError
-from shardwise.integrations.strategies.settings import require
+from shardwise.integrations.strategies.framework_config import require
 
 
 class ShardwiseOptimWrapper(OptimWrapper):

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.finding import find_tag, open_folder
-from shardwise.checkpoint.together import together
 from shardwise.engine.engine import Engine
 from shardwise.errors import CheckpointError
 from shardwise.state.dicts import full_state_dict
@@ -67,7 +67,9 @@ def save_file(
             copies = {id(live[name]): value for name, value in whole.items()}
             write(tree_map_only(torch.Tensor, lambda t: copies.get(id(t), t), {**checkpoint, WEIGHTS: weights}))
 
-    together(engine._sharded.agreement, f"{path} was not written", on_first_rank, lambda: engine._sharded.meet("save"))
+    on_all_ranks(
+        engine._sharded.coordinator, f"{path} was not written", on_first_rank, lambda: engine._sharded.barrier("save")
+    )
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 import torch
 
-from shardwise.offload.conveyor import Operands
+from shardwise.offload.pipeline import Operands
 from shardwise.optim.algorithms import AdagradScalars, AdamScalars, LionScalars, Scalars, SgdScalars
 from shardwise.optim.kernels.formats import as_array, narrow, widen
 
@@ -32,18 +32,18 @@ def _sum_of_squares(values: Any) -> float:
     return total
 
 
-def _load(master: Any, rounded: Any, i: int) -> Any:
+def _load(master: Any, low_precision: Any, i: int) -> Any:
     weight = widen(master[i])
-    if rounded is not None:
-        seen = rounded[i]
-        weight = weight if narrow(weight, rounded) == seen else widen(seen)
+    if low_precision is not None:
+        seen = low_precision[i]
+        weight = weight if narrow(weight, low_precision) == seen else widen(seen)
     return weight
 
 
-def _store(master: Any, rounded: Any, i: int, weight: Any) -> None:
+def _store(master: Any, low_precision: Any, i: int, weight: Any) -> None:
     master[i] = narrow(weight, master)
-    if rounded is not None:
-        rounded[i] = narrow(weight, rounded)
+    if low_precision is not None:
+        low_precision[i] = narrow(weight, low_precision)
 
 
 def _with_l2(gradient: Any, weight: Any, l2: Any) -> Any:
@@ -53,49 +53,49 @@ def _with_l2(gradient: Any, weight: Any, l2: Any) -> Any:
 load, store, with_l2 = _compiled(_load), _compiled(_store), _compiled(_with_l2)
 
 
-def _adam(master: Any, rounded: Any, gradient: Any, exp_avg: Any, exp_avg_sq: Any, scalars: Any) -> None:
+def _adam(master: Any, low_precision: Any, gradient: Any, exp_avg: Any, exp_avg_sq: Any, scalars: Any) -> None:
     factor, l2, decay, gain1, beta2, gain2, step_size, root_correction2, eps = scalars
     for i in range(master.size):
-        weight = load(master, rounded, i)
+        weight = load(master, low_precision, i)
         grad = with_l2(widen(gradient[i]) * factor, weight, l2)
         first = widen(exp_avg[i])
         first += gain1 * (grad - first)
         second = beta2 * widen(exp_avg_sq[i]) + gain2 * grad * grad
         exp_avg[i] = narrow(first, exp_avg)
         exp_avg_sq[i] = narrow(second, exp_avg_sq)
-        store(master, rounded, i, weight * decay - step_size * first / (np.sqrt(second) / root_correction2 + eps))
+        store(master, low_precision, i, weight * decay - step_size * first / (np.sqrt(second) / root_correction2 + eps))
 
 
-def _adagrad(master: Any, rounded: Any, gradient: Any, squares: Any, _: None, scalars: Any) -> None:
+def _adagrad(master: Any, low_precision: Any, gradient: Any, squares: Any, _: None, scalars: Any) -> None:
     factor, l2, rate, eps = scalars
     for i in range(master.size):
-        weight = load(master, rounded, i)
+        weight = load(master, low_precision, i)
         grad = with_l2(widen(gradient[i]) * factor, weight, l2)
         total = widen(squares[i]) + grad * grad
         squares[i] = narrow(total, squares)
-        store(master, rounded, i, weight - rate * grad / (np.sqrt(total) + eps))
+        store(master, low_precision, i, weight - rate * grad / (np.sqrt(total) + eps))
 
 
-def _sgd(master: Any, rounded: Any, gradient: Any, velocity: Any, _: None, scalars: Any) -> None:
+def _sgd(master: Any, low_precision: Any, gradient: Any, velocity: Any, _: None, scalars: Any) -> None:
     factor, l2, rate, momentum, gain, nesterov = scalars
     for i in range(master.size):
-        weight = load(master, rounded, i)
+        weight = load(master, low_precision, i)
         grad = with_l2(widen(gradient[i]) * factor, weight, l2)
         if velocity is not None:
             speed = momentum * widen(velocity[i]) + gain * grad
             velocity[i] = narrow(speed, velocity)
             grad = grad + momentum * speed if nesterov != 0 else speed
-        store(master, rounded, i, weight - rate * grad)
+        store(master, low_precision, i, weight - rate * grad)
 
 
-def _lion(master: Any, rounded: Any, gradient: Any, exp_avg: Any, _: None, scalars: Any) -> None:
+def _lion(master: Any, low_precision: Any, gradient: Any, exp_avg: Any, _: None, scalars: Any) -> None:
     factor, decay, rate, beta1, gain1, beta2, gain2 = scalars
     for i in range(master.size):
         grad, average = widen(gradient[i]) * factor, widen(exp_avg[i])
         blend = beta1 * average + gain1 * grad
         exp_avg[i] = narrow(beta2 * average + gain2 * grad, exp_avg)
         sign = np.float32(blend > 0) - np.float32(blend < 0)
-        store(master, rounded, i, load(master, rounded, i) * decay - rate * sign)
+        store(master, low_precision, i, load(master, low_precision, i) * decay - rate * sign)
 
 
 # Reordering the sum lets it vectorise. No flag here may assume that values are finite.

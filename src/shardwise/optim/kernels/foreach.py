@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardwise.offload.conveyor import Operands
+from shardwise.offload.pipeline import Operands
 from shardwise.optim.algorithms import AdamScalars, Scalars
 from shardwise.precision.rounding import adopt_edits
 
@@ -28,8 +28,8 @@ def update(jobs: Sequence[tuple[Scalars, Operands]]) -> None:
     """Adam only. torch's own step for the other algorithms is already made of multi-tensor operations."""
     for scalars, batch in _batches(jobs):
         assert isinstance(scalars, AdamScalars)
-        masters, rounded, gradients, exp_avgs, exp_avg_sqs = zip(*batch, strict=True)
-        for master, half in zip(masters, rounded, strict=True):
+        masters, low_precision, gradients, exp_avgs, exp_avg_sqs = zip(*batch, strict=True)
+        for master, half in zip(masters, low_precision, strict=True):
             if half is not None:
                 adopt_edits(master, half)
         stored = (masters, gradients, exp_avgs, exp_avg_sqs)
@@ -48,7 +48,12 @@ def update(jobs: Sequence[tuple[Scalars, Operands]]) -> None:
             amsgrad=False,
             maximize=False,
         )
-        for targets, sources in ((masters, wide[0]), (rounded, wide[0]), (exp_avgs, wide[2]), (exp_avg_sqs, wide[3])):
+        for targets, sources in (
+            (masters, wide[0]),
+            (low_precision, wide[0]),
+            (exp_avgs, wide[2]),
+            (exp_avg_sqs, wide[3]),
+        ):
             if pairs := [(t, s) for t, s in zip(targets, sources, strict=True) if t is not None and t is not s]:
                 torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from shardwise.config.schema import Config
 from shardwise.errors import ConfigError, UsageError
+from shardwise.platforms.interface import Generator, ModuleNode
 from shardwise.platforms.mindspore import runtime
 from shardwise.platforms.mindspore.limits import NO_GRAPH_MODE, require_pynative, require_supported
 from shardwise.platforms.mindspore.mirror import Mirroring
@@ -20,7 +21,6 @@ from shardwise.platforms.pytorch.graph import tensors_in
 from shardwise.platforms.pytorch.methods import Around, WrappedMethod
 from shardwise.platforms.pytorch.parameter import TorchParameter
 from shardwise.platforms.pytorch.platform import TorchPlatform, describe
-from shardwise.platforms.seam import Generator, ModuleNode
 from shardwise.precision.casting import map_leaves
 
 
@@ -167,7 +167,7 @@ class CellPlatform(TorchPlatform):
         """Weights are saved by reference, so that their memory can be freed after forward."""
         if link := self.lent.get(address := runtime.address(tensor)):
             slot = self._owner.slots[link]
-            if slot.buffer.placement.transient and slot.buffer.full is not None:
+            if slot.buffer.placement.reshards and slot.buffer.full is not None:
                 view = slot.buffer.view(slot.index)
                 alike = (view.data_ptr(), view.shape, view.itemsize) == (address, tensor.shape, tensor.itemsize)
                 if alike and tensor.is_contiguous():

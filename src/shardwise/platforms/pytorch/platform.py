@@ -14,11 +14,11 @@ from torch.utils.data import default_collate
 
 from shardwise.config.schema import Config
 from shardwise.errors import RankLostError, RankMismatchError
+from shardwise.platforms.interface import ModuleNode
 from shardwise.platforms.pytorch import graph, saved
 from shardwise.platforms.pytorch.compiled import Compiled
 from shardwise.platforms.pytorch.methods import Around, WrappedMethod, replace_innermost
 from shardwise.platforms.pytorch.parameter import TorchParameter
-from shardwise.platforms.seam import ModuleNode
 from shardwise.precision.casting import cast_floating
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

@@ -27,7 +27,7 @@ def pack(tensor: torch.Tensor) -> _SavedWeight | _SavedTensor:
     link = link_of(tensor if tensor._base is None else tensor._base)
     if link is not None:
         slot = link.owner.slots[link]
-        if slot.buffer.placement.transient:
+        if slot.buffer.placement.reshards:
             if tensor is link.tensor and not link.owner.units[slot.unit].bound:  # handed to a custom Function
                 tensor = link.borrow([link], writable=False)[0]
             full = slot.buffer.full

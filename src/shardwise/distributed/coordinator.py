@@ -1,0 +1,148 @@
+"""Ranks say what they need before they communicate, so that a collective is never matched by call order alone.
+
+In a *round* every rank sends every other a few integers: its requests, or the call that it is waiting in. All then
+carry out the union of the requests in one order. A waiting rank keeps serving rounds until the others have caught up.
+"""
+
+import itertools
+import json
+import struct
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Protocol
+
+import torch
+
+from shardwise.distributed.transports import Transport, finish
+from shardwise.errors import RankLostError, RankMismatchError
+
+Request = tuple[int, int]
+"""An action, and the number of what it acts on. Lower actions are served first."""
+
+_REQUESTS_PER_ROUND = 16
+_MESSAGE = struct.Struct(f"<200piB?B{2 * _REQUESTS_PER_ROUND}i")
+
+
+class Level(IntEnum):
+    """When all ranks wait, those at the lowest level go on: they may yet reach the calls that the others wait in."""
+
+    RUNNING = 0
+    FORWARD = 1
+    METHOD = 2
+    BACKWARD = 3
+    COLLECTIVE = 4
+    JOINED = 5
+
+
+@dataclass(frozen=True)
+class Call:
+    level: Level
+    name: str
+    open_to_joined: bool = False
+    """A rank that has run out of data may take part without having made the call."""
+
+
+_RUNNING = Call(Level.RUNNING, "")
+
+
+class Server(Protocol):
+    def serve(self, requests: list[Request]) -> None: ...
+
+
+class Parties:
+    """The models of a job, numbered alike on all ranks. A rank that waits in one serves the others too."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
+        self.lost: RankLostError | None = None
+
+
+class Coordinator:
+    def __init__(self, transport: Transport | None, parties: Parties, *, enabled: bool = True) -> None:
+        self._transport = transport
+        self._parties = parties
+        self.party = next(parties.numbers)
+        self._enabled = enabled and transport is not None
+        self.rank = transport.index if transport else 0
+        self.size = transport.size if transport else 1
+
+    def served_by(self, server: Server) -> None:
+        self._parties.servers[self.party] = server
+
+    def request(self, requests: Sequence[Request]) -> None:
+        """Have every rank serve these requests, and serve theirs."""
+        for start in range(0, len(requests), _REQUESTS_PER_ROUND):
+            self._round(_RUNNING, requests[start : start + _REQUESTS_PER_ROUND])
+
+    def wait(self, call: Call) -> Call:
+        """Serve other ranks until this one may go on. Returns `call`, or the one that a joined rank must share."""
+        while True:
+            parties, calls = zip(*self._round(call, []), strict=True)
+            lowest: Call = min(calls, key=lambda other: other.level)
+            if lowest.level >= Level.COLLECTIVE:
+                apart = len(set(parties)) > 1
+                if apart or any(c != lowest and not (c.level == Level.JOINED and lowest.open_to_joined) for c in calls):
+                    names = [c.name + f" of model {party}" * apart for party, c in zip(parties, calls, strict=True)]
+                    raise RankMismatchError(f"every rank must make this call together, but {describe_by_rank(names)}")
+                return lowest
+            if call.level == lowest.level:
+                return call
+
+    def share(self, row: torch.Tensor) -> torch.Tensor:
+        """Stack every rank's 1-D CPU tensor. All ranks must be known to be here, as after a wait at TOGETHER."""
+        if self._transport is None:
+            return row.unsqueeze(0)
+        if self._parties.lost:
+            raise self._parties.lost  # the connections are closed, and another attempt would blame the wrong rank
+        table = torch.cat([row] * self.size)
+        try:
+            finish(self._transport.gather(table))
+        except RankLostError as error:
+            self._parties.lost = error
+            raise
+        return table.view(self.size, -1)
+
+    def share_json(self, value: Any) -> list[Any]:
+        """Like `share`, for any value that JSON can hold."""
+        text = json.dumps(value).encode()
+        longest = int(self.share(torch.tensor([len(text)], device="cpu")).max())
+        table = self.share(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
+        return [json.loads(row.tobytes()) for row in table.numpy()]
+
+    def _round(self, call: Call, requests: Sequence[Request]) -> list[tuple[int, Call]]:
+        """Serve what any rank asks for. Returns each rank's party and call."""
+        messages = self._exchange(call, requests) if self._enabled else [(self.party, call, requests)]
+        unions: dict[int, list[Request]] = {}
+        for party, _, theirs in messages:
+            if theirs:
+                unions.setdefault(party, []).extend(theirs)
+        for party, union in unions.items():
+            if party not in self._parties.servers:
+                raise RankMismatchError(f"another rank still uses a sharded model that rank {self.rank} has deleted")
+            self._parties.servers[party].serve(sorted(dict.fromkeys(union), key=lambda request: request[0]))
+        return [(party, theirs) for party, theirs, _ in messages]
+
+    def _exchange(self, call: Call, requests: Sequence[Request]) -> list[tuple[int, Call, Sequence[Request]]]:
+        numbers = [number for request in requests for number in request]
+        numbers += [0] * (2 * _REQUESTS_PER_ROUND - len(numbers))
+        message = _MESSAGE.pack(
+            call.name.encode(), self.party, call.level, call.open_to_joined, len(requests), *numbers
+        )
+        table = self.share(torch.frombuffer(bytearray(message), dtype=torch.uint8)).numpy().tobytes()
+        messages: list[tuple[int, Call, Sequence[Request]]] = []
+        for name, party, level, open_to_joined, count, *numbers in _MESSAGE.iter_unpack(table):
+            theirs = Call(Level(level), name.decode(errors="replace"), open_to_joined)
+            messages.append((party, theirs, list(zip(numbers[: 2 * count : 2], numbers[1::2], strict=False))))
+        return messages
+
+
+def describe_by_rank(values: Sequence[str], verb: str = "in") -> str:
+    """For example "ranks 0, 2: in step; rank 1: in save_checkpoint"."""
+    ranks = defaultdict(list)
+    for rank, value in enumerate(values):
+        ranks[value].append(str(rank))
+    return "; ".join(f"rank{'s' * (len(who) > 1)} {', '.join(who)}: {verb} {value}" for value, who in ranks.items())

@@ -1,0 +1,137 @@
+"""Gathers and reductions among one group of ranks.
+
+Each operation is a generator, a `Transfer`: it starts messages, yields while they travel, and finishes when resumed.
+"""
+
+import math
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from datetime import timedelta
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+from shardwise.distributed.pool import BufferPool
+from shardwise.errors import RankLostError
+
+Transfer = Generator[None, None, None]
+
+# Half values are summed in fp32 a piece at a time, so that the temporary stays in cache.
+_SUM_PIECE = 1 << 17
+
+
+def finish(transfer: Transfer) -> None:
+    for _ in transfer:
+        pass
+
+
+class Transport(Protocol):
+    """Buffers are 1-D and cut into `size` equal ranges, of which this rank owns number `index`."""
+
+    size: int
+    index: int
+
+    def gather(self, full: torch.Tensor) -> Transfer:
+        """Fill the other ranks' ranges of `full`. Yields exactly once."""
+
+    def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
+        """Write the mean over ranks of this rank's range to `mean`. `full` is only read."""
+
+
+def own_range(full: torch.Tensor, transport: Transport) -> torch.Tensor:
+    return full.view(transport.size, -1)[transport.index]
+
+
+class PeerTransport:
+    """Sends and receives between pairs of ranks, which on gloo is several times faster than its collectives."""
+
+    def __init__(self, group: dist.ProcessGroup, tags: Iterator[int], pool: BufferPool, timeout: timedelta) -> None:
+        self._group = group
+        self._pool = pool
+        self._timeout = timeout
+        self._tags = tags
+        self._ranks = dist.get_process_group_ranks(group)
+        self.size = group.size()
+        self.index = group.rank()
+        self._peers = [peer for peer in range(self.size) if peer != self.index]
+
+    def gather(self, full: torch.Tensor) -> Transfer:
+        ranges = full.view(self.size, -1)
+        yield from self._swap([ranges[self.index]] * len(self._peers), [ranges[peer] for peer in self._peers])
+
+    def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
+        ranges = full.view(self.size, -1)
+        spares = [self._pool.take(mean.numel(), full.dtype, full.device) for _ in self._peers[1:]]
+        first = mean if mean.dtype == full.dtype else self._pool.take(mean.numel(), full.dtype, full.device)
+        yield from self._swap([ranges[peer] for peer in self._peers], [first, *spares])
+        _write_mean([first, *spares, ranges[self.index]], mean)
+        for spare in spares if first is mean else [first, *spares]:
+            self._pool.give_back(spare)
+
+    def _swap(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> Transfer:
+        tag = next(self._tags) % 2**30
+        messages = []
+        try:
+            for peer, sent, received in zip(self._peers, outgoing, incoming, strict=True):
+                messages.append((peer, self._group.recv([received], peer, tag)))
+                messages.append((peer, self._group.send([sent], peer, tag)))
+        except RuntimeError as error:
+            raise self._lost(peer, error) from None
+        yield
+        for peer, message in messages:
+            try:
+                message.wait(self._timeout)
+            except RuntimeError as error:
+                raise self._lost(peer, error) from None
+
+    def _lost(self, peer: int, error: RuntimeError) -> RankLostError:
+        rank, seconds = self._ranks[peer], self._timeout.total_seconds()
+        if "timed out" in str(error).lower():
+            return RankLostError(
+                f"rank {rank} did not answer rank {dist.get_rank()} within {seconds:g} s: "
+                "it is stalled or cut off, waits for a rank that is, or is in a collective that this one has not called"
+            )
+        return RankLostError(f"rank {dist.get_rank()} lost its connection to rank {rank}, which has failed or exited")
+
+
+def _write_mean(terms: Sequence[torch.Tensor], mean: torch.Tensor) -> None:
+    """`mean` may be the first term."""
+    if len(terms) == 2 and terms[0].dtype == mean.dtype:
+        torch.lerp(terms[0], terms[1], 0.5, out=mean)  # one pass, which computes half values in fp32
+        return
+    columns: Iterable[tuple[torch.Tensor, ...]] = zip(*(t.split(_SUM_PIECE) for t in [mean, *terms]), strict=True)
+    for target, first, *others in columns:
+        total = first.to(torch.promote_types(first.dtype, torch.float32))
+        for other in others:
+            total += other
+        torch.div(total, len(terms), out=target)
+
+
+class CollectiveTransport:
+    """The backend's own collectives. NCCL runs each group on a side stream, and `wait` orders streams by an event."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self.size = group.size()
+        self.index = group.rank()
+
+    def gather(self, full: torch.Tensor) -> Transfer:
+        work = _all_gather(full, own_range(full, self), self._group, async_op=True)
+        yield
+        work.wait()
+
+    def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
+        # In fp16, dividing before the sum underflows and dividing after it overflows. Do half of each.
+        early = 2 ** math.ceil(math.log2(self.size) / 2) if full.dtype == torch.float16 else 1
+        if early > 1:
+            full = full / early
+        total = mean if mean.dtype == full.dtype else torch.empty_like(mean, dtype=full.dtype)
+        work = _reduce_scatter(total, full, group=self._group, async_op=True)
+        yield
+        work.wait()
+        mean.copy_(total).div_(self.size / early)
+
+
+# torch 2.13 renamed both, and warns on the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)

@@ -1,0 +1,152 @@
+"""Brings offloaded state to the update in chunks: while one is worked on, later ones arrive and earlier ones leave."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from shardwise.offload import disk
+
+Key = TypeVar("Key")
+Operands = Sequence[torch.Tensor | None]
+"""Flat tensors of one length. The work is done on the device of the first."""
+
+
+@dataclass(frozen=True)
+class OffloadPipeline:
+    """The default, for state that is all in place, makes one chunk of everything."""
+
+    chunk_size: int | None = None
+    """In elements of each operand."""
+    buffer_count: int = 4
+    """How many chunks may be in memory at once."""
+    failures: list[str] = field(default_factory=list)
+
+    def carry(
+        self, jobs: Sequence[tuple[Key, Operands]], changed: Sequence[bool]
+    ) -> Iterator[Sequence[tuple[Key, Operands]]]:
+        """Yield the jobs, cut and packed into chunks. `changed` says which operands the caller writes to."""
+        if self.chunk_size is None:
+            yield jobs
+            return
+        ahead = self.buffer_count // 2
+        behind = self.buffer_count - 1 - ahead
+        link = _DeviceLink()
+        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+            chunks = _chunks(jobs, self.chunk_size)
+            arriving: deque[_Passage] = deque()
+            leaving: deque[Future[list[str]]] = deque()
+            while True:
+                while len(arriving) <= ahead and (chunk := next(chunks, None)):
+                    arriving.append(_Passage(chunk, changed, link, reader))
+                if not arriving:
+                    break
+                passage = arriving.popleft()
+                yield passage.arrive()
+                leaving.append(passage.leave(writer))
+                while len(leaving) > behind:
+                    self.failures.extend(leaving.popleft().result())
+            for departure in leaving:
+                self.failures.extend(departure.result())
+        link.finish()
+        # Reading a page also maps its neighbours, some of which had already left.
+        disk.evict(*(operand for _, operands in jobs for operand in operands if operand is not None))
+
+
+def _chunks(jobs: Sequence[tuple[Key, Operands]], size: int) -> Iterator[list[tuple[Key, Operands]]]:
+    chunk: list[tuple[Key, Operands]] = []
+    room = size
+    for key, operands in jobs:
+        start, length = 0, max(operand.numel() for operand in operands if operand is not None)
+        while start < length:
+            count = min(room, length - start)
+            chunk.append((key, [None if operand is None else operand[start : start + count] for operand in operands]))
+            start, room = start + count, room - count
+            if room == 0:
+                yield chunk
+                chunk, room = [], size
+    if chunk:
+        yield chunk
+
+
+class _DeviceLink:
+    """Copies between a device and the host, on one side stream each way. torch's CPU streams make this testable."""
+
+    def __init__(self) -> None:
+        self._torch: Any = None
+
+    @staticmethod
+    def must_cross(operand: torch.Tensor, first: torch.Tensor) -> bool:
+        return operand.device != first.device
+
+    def download(self, operand: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """A copy on the host, which is valid once the event has been synchronised."""
+        if self._torch is None:
+            self._torch = torch.get_device_module(operand.device)
+            self._down, self._up = self._torch.Stream(), self._torch.Stream()
+            self._down.wait_stream(self._torch.current_stream())
+        # torch caches pinned blocks, and reuses one only when the copies that involve it have ended.
+        copy = torch.empty(operand.shape, dtype=operand.dtype, device="cpu", pin_memory=operand.is_cuda)
+        arrived = self._torch.Event()
+        with self._torch.stream(self._down):
+            copy.copy_(operand, non_blocking=True)
+            arrived.record()
+        return copy, arrived
+
+    def upload(self, copy: torch.Tensor, operand: torch.Tensor) -> None:
+        with self._torch.stream(self._up):
+            operand.copy_(copy, non_blocking=True)
+
+    def finish(self) -> None:
+        if self._torch:
+            self._torch.current_stream().wait_stream(self._up)
+
+
+class _Passage:
+    """One chunk's way in and out. Making it starts the way in."""
+
+    def __init__(
+        self,
+        chunk: Sequence[tuple[Any, Operands]],
+        changed: Sequence[bool],
+        link: _DeviceLink,
+        reader: ThreadPoolExecutor,
+    ) -> None:
+        self._link = link
+        self._ready = [(key, list(operands)) for key, operands in chunk]
+        self._on_disk: list[tuple[torch.Tensor, bool]] = []
+        self._uploads: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._downloads = []
+        for _, operands in self._ready:
+            first = operands[0]
+            for place, operand in enumerate(operands):
+                if operand is None or first is None:
+                    continue
+                if disk.is_on_disk(operand):
+                    self._on_disk.append((operand, changed[place]))
+                elif link.must_cross(operand, first):
+                    copy, arrived = link.download(operand)
+                    operands[place] = copy
+                    self._downloads.append(arrived)
+                    self._uploads += [(copy, operand)] * changed[place]
+        self._reads = [reader.submit(disk.read_ahead, operand) for operand, _ in self._on_disk]
+
+    def arrive(self) -> Sequence[tuple[Any, Operands]]:
+        for read in self._reads:
+            read.result()
+        for arrived in self._downloads:
+            arrived.synchronize()
+        return self._ready
+
+    def leave(self, writer: ThreadPoolExecutor) -> "Future[list[str]]":
+        for copy, operand in self._uploads:
+            self._link.upload(copy, operand)
+        return writer.submit(self._write)
+
+    def _write(self) -> list[str]:
+        return [
+            problem for operand, changed in self._on_disk if (problem := disk.write_behind(operand, changed=changed))
+        ]

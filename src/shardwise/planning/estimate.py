@@ -1,0 +1,225 @@
+"""The bytes that one rank holds and sends under one config."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from shardwise.config.batch import BatchSizes, solve_batch_sizes
+from shardwise.config.schema import Config, NamedWithParams, Offload, Zero
+from shardwise.engine.shard import storage_for, with_offload
+from shardwise.offload.plan import OffloadPlan
+from shardwise.offload.stores import Store
+from shardwise.planning.models import Outline
+from shardwise.platforms.pytorch.platform import describe
+from shardwise.precision.policy import Precision, kept_in_fp32
+from shardwise.sharding.flat_weights import FlatWeights
+from shardwise.sharding.layout import Axis, FlatLayout, Placement, lay_out, placement_for
+from shardwise.sharding.partition import plan_buffers, plan_units
+from shardwise.sharding.storage import Storage
+
+_DEVICE = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Job:
+    outline: Outline
+    ranks: int
+    ranks_per_node: int
+    sequence_length: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes a rank. Traffic is what it sends in one update."""
+
+    device_state: int
+    """Weights, masters, gradients and optimizer state."""
+    buffers: int
+    """Units that are whole for a moment, and their gradients."""
+    activations: int
+    host: int
+    disk: int
+    traffic: int
+    traffic_between_nodes: int
+    offload_traffic: int
+    """Between the device, the host and the disk, both ways."""
+
+    @property
+    def device(self) -> int:
+        return self.device_state + self.buffers + self.activations
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    storage: Storage
+    placement: Placement
+    layout: FlatLayout
+
+
+@dataclass(frozen=True)
+class _Hollow(Store):
+    """Its tensors have their true sizes, and no memory."""
+
+    home: str = "disk"
+
+    @classmethod
+    def like(cls, store: Store) -> "_Hollow":
+        if isinstance(store, cls):
+            return store
+        return cls(store.device, store.pinned, "device" if store.device == _DEVICE else "host")
+
+    def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros((), dtype=dtype, device=self.device).expand(numel)
+
+
+class _OffloadWithoutDisk(OffloadPlan):
+    """A real disk store needs Linux, and people plan on their laptops."""
+
+    def _store(self, block: Offload, name: str) -> Store:
+        return _Hollow(torch.device("cpu")) if block.device == "nvme" else super()._store(block, name)
+
+
+def estimate_for(job: Job, config: Config) -> Estimate:
+    batch = solve_batch_sizes(config, job.ranks)
+    precision = Precision.from_config(config, torch.device("cuda"))
+    offload = _OffloadWithoutDisk(config.zero_optimization, _DEVICE)
+    units = list(_units(job, config, precision, offload))
+    totals = Counter[str]()
+    for unit, gathers in zip(units, _gathers(units, config.zero_optimization), strict=True):
+        for buffer in unit:
+            totals.update(_state(buffer, config, precision, batch, gathers))
+            totals.update(_traffic(buffer, job, config.zero_optimization, batch, gathers))
+    in_transit = (offload.pipeline.chunk_size or 0) * offload.pipeline.buffer_count
+    carried = min(1.0, in_transit / (totals["elements on disk"] or 1))
+    return Estimate(
+        device_state=totals["device"],
+        buffers=_in_passing(units, config.zero_optimization),
+        activations=_activations(job, config, precision, batch),
+        host=totals["host"] + round(carried * totals["disk"]),
+        disk=totals["disk"],
+        traffic=totals["traffic"],
+        traffic_between_nodes=totals["between nodes"],
+        offload_traffic=totals["offload"],
+    )
+
+
+def _states_per_weight(optimizer: NamedWithParams | None) -> int:
+    """An upper bound for Muon, which keeps one for a matrix and two for the rest."""
+    kind, params = (optimizer.type, optimizer.params) if optimizer else ("AdamW", {})
+    momentum = bool(params.get("momentum"))
+    counts = {"SGD": momentum, "RMSprop": 1 + momentum + bool(params.get("centered")), "Adafactor": 0}
+    return int(counts.get(kind, 1 if kind in ("Lion", "Adagrad", "ASGD") else 2 + bool(params.get("amsgrad"))))
+
+
+def _units(job: Job, config: Config, precision: Precision, offload: OffloadPlan) -> Iterator[list[_Buffer]]:
+    model, zero = job.outline.model, config.zero_optimization
+    root, parameters = describe(model, lambda tensor: tensor.requires_grad)
+    kept = kept_in_fp32(model, config, precision.half)
+    plans = plan_units(root, placement_for(zero, job.ranks), zero)
+    storage_of = with_offload(plans, {p: storage_for(p, precision, kept, _DEVICE) for p in parameters}, offload)
+    for plan in plans:
+        shapes = [(storage, [p.shape for p in members]) for storage, members in plan_buffers(plan, storage_of)]
+        placements = {True: plan.placement, False: plan.placement.without_state()}
+        yield [
+            _Buffer(storage, placements[storage.trainable], lay_out(members, placements[storage.trainable], 0))
+            for storage, members in shapes
+        ]
+
+
+def _gathers(units: list[list[_Buffer]], zero: Zero) -> list[int]:
+    """For one micro-batch. The root and the units that run last stay for backward, if they run in the order given."""
+    counts, later = [], 0
+    for number, unit in reversed(list(enumerate(units))):
+        size = sum(len(buffer.layout.whole) for buffer in unit if buffer.placement.reshards)
+        is_soon = number == 0 or 2 * later <= zero.stage3_max_reuse_distance
+        is_kept = is_soon and size + later * (number > 0) <= zero.stage3_max_live_parameters
+        counts.append(0 if not size else 1 if is_kept else 2)
+        later += size
+    return counts[::-1]
+
+
+def _state(buffer: _Buffer, config: Config, precision: Precision, batch: BatchSizes, gathers: int) -> Counter[str]:
+    storage, layout = buffer.storage, buffer.layout
+    weight_store, state_store = _Hollow.like(storage.weight_store), _Hollow.like(storage.state_store)
+    weights = FlatWeights(
+        layout, buffer.placement, replace(storage, weight_store=weight_store, state_store=state_store)
+    )
+    held = Counter({weight_store.home: weights.shard.nbytes})
+    if weight_store.home != "device":
+        held["offload"] += gathers * batch.accumulation * weights.shard.nbytes
+    if not storage.trainable:
+        return held
+    masters = 0 if weights.low_precision is None else weights.master.nbytes
+    moments = len(layout.state) * (precision.moments or storage.master).itemsize * _states_per_weight(config.optimizer)
+    gradients = len(layout.state) * storage.gradient.itemsize
+    held[state_store.home] += masters + moments + gradients
+    if config.zero_optimization.stage < 2 and batch.accumulation > 1:  # they stay whole until the last micro-batch
+        held["device"] += len(layout.whole) * storage.gradient.itemsize - gradients * (state_store.home == "device")
+    if state_store.home != "device":
+        held["offload"] += gradients * (batch.accumulation if config.zero_optimization.stage >= 2 else 1)
+        held["offload"] += len(layout.state) * storage.compute.itemsize * (weight_store.home == "device")
+    if state_store.home == "disk":
+        held["offload"] += 2 * (weights.master.nbytes + moments + gradients)
+        held["elements on disk"] += len(layout.state)
+    return held
+
+
+def _traffic(buffer: _Buffer, job: Job, zero: Zero, batch: BatchSizes, gathers: int) -> Counter[str]:
+    storage, layout, placement = buffer.storage, buffer.layout, buffer.placement
+    reductions = (batch.accumulation if zero.stage >= 2 else 1) * storage.trainable
+    compute, wire = storage.compute.itemsize, storage.wire.itemsize
+    exchanged: dict[Axis, int] = {
+        "weight_shards": len(layout.whole) * (gathers * batch.accumulation * compute + reductions * wire),
+        "spread": len(layout.weights) * (reductions * wire + compute),
+        "replicas": len(layout.state) * 2 * wire * storage.trainable,
+    }
+    sent = Counter[str]()
+    stride = 1
+    for axis, size in exchanged.items():
+        team = getattr(placement, axis)
+        on_this_node = min(team, math.ceil(job.ranks_per_node / stride))
+        sent["traffic"] += size * (team - 1) // team
+        sent["between nodes"] += size * (team - on_this_node) // team
+        stride *= team
+    return sent
+
+
+def _in_passing(units: list[list[_Buffer]], zero: Zero) -> int:
+    """At the worst moment of backward."""
+    trained = [[b for b in unit if b.storage.trainable] for unit in units]
+    # One unit's gradients are being made while the last one's are on their way.
+    gradients = sorted(sum(len(b.layout.whole) * b.storage.gradient.itemsize for b in unit) for unit in trained)[-2:]
+    reshards = [unit for unit in units if all(b.placement.reshards for b in unit)]
+    sizes = [sum(len(b.layout.whole) * b.storage.compute.itemsize for b in unit) for unit in reshards]
+    if not any(sizes):
+        return sum(gradients)
+    itemsize = sum(sizes) / sum(len(b.layout.whole) for unit in reshards for b in unit)
+    root, others = sizes[0], sorted(sizes[1:])
+    ahead = zero.stage3_prefetch_bucket_size + zero.stage3_max_reuse_distance // 2
+    gathered = root + sum(others[-2:]) + round(min(ahead, zero.stage3_max_live_parameters) * itemsize)
+    return sum(gradients) + min(gathered, sum(sizes))
+
+
+def _activations(job: Job, config: Config, precision: Precision, batch: BatchSizes) -> int:
+    outline, itemsize = job.outline, (precision.autocast or precision.half or torch.float32).itemsize
+    if not outline.layers:
+        return 0
+    layer = 13 * outline.hidden + 4 * outline.inner
+    kept = outline.layers * outline.hidden + layer if config.shardwise.recompute_activations else outline.layers * layer
+    return batch.micro * job.sequence_length * (kept * itemsize + outline.vocabulary * 12)
+
+
+def activation_assumptions(job: Job, config: Config) -> str:
+    outline, batch = job.outline, solve_batch_sizes(config, job.ranks)
+    if not (outline.hidden and outline.layers):
+        return "Activations are left out: the model's config gives no hidden size or number of layers."
+    kept = "one layer at a time, and each layer's input" if config.shardwise.recompute_activations else "every layer"
+    logits = f", and 12 bytes for each of {outline.vocabulary:,} logits" if outline.vocabulary else ""
+    return (
+        f"Activations are a rough estimate for a micro-batch of {batch.micro} x {job.sequence_length:,} tokens through "
+        f"{outline.layers} layers: for each token, 13 x {outline.hidden:,} + 4 x {outline.inner:,} values in {kept}"
+        f"{logits}. Attention is assumed to keep no score matrix."
+    )

@@ -1,0 +1,153 @@
+"""The gradients of one flat buffer, on their way from backward to the rank that owns them."""
+
+import torch
+
+from shardwise.distributed.groups import Groups
+from shardwise.distributed.transports import Transfer, own_range
+from shardwise.offload.disk import evict
+from shardwise.offload.stores import Store
+from shardwise.sharding.layout import FlatLayout, Placement
+from shardwise.sharding.storage import Storage
+
+
+class FlatGradients:
+    """Every operation adds. A gradient that arrives after its buffer was reduced goes out with a later reduction.
+
+    The padding between parameters is never initialised, so read gradients by parameter.
+    """
+
+    def __init__(self, layout: FlatLayout, placement: Placement, storage: Storage, groups: Groups) -> None:
+        self._layout = layout
+        self._places = [slot.within(layout.whole) for slot in layout.slots]
+        self._dtype = storage.gradient
+        self._wire_dtype = storage.wire
+        offloaded = storage.trainable and storage.state_store != Store(groups.device)
+        self._parking = storage.state_store.zeros(len(layout.state), self._dtype) if offloaded else None
+        """Where `reduced` rests under offload."""
+        self._pool = groups.pool
+        self._device = groups.device
+        transports = [groups.transport("reduce", placement.teams(axis)) for axis in ("weight_shards", "spread")]
+        self._scatter_over = [transport for transport in transports if transport]
+        self._replicas = groups.transport("reduce", placement.teams("replicas"))
+        self._local: torch.Tensor | None = None
+        self._in_local: set[int] = set()
+        self._local_is_borrowed = False
+        """It is then the framework's own tensor, which is only read."""
+        self.reduced: torch.Tensor | None = None
+        """This rank's range, averaged over the ranks that have been heard from."""
+        self.used: set[int] = set()
+        """The parameters that received a gradient on this rank. No gradient is not the same as a zero one."""
+        self.replicas_differ = False
+
+    @property
+    def has_local(self) -> bool:
+        return self._local is not None
+
+    @property
+    def is_parked(self) -> bool:
+        """`reduced` is then the same memory in every window."""
+        return self._parking is not None
+
+    def wait_until_parked(self) -> None:
+        if self.is_parked and self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def add(self, index: int, gradient: torch.Tensor, factor: float) -> None:
+        if self._local is None and factor == 1 and self._can_be_sent_as_it_is(gradient):
+            self._local, self._local_is_borrowed = gradient.view(-1), True
+        else:
+            target = self._writable_local()[self._places[index]].view(gradient.shape)
+            if index in self._in_local:
+                target.add_(gradient, alpha=factor)
+            else:
+                target.copy_(gradient)
+                if factor != 1:
+                    target.mul_(factor)
+        self._in_local.add(index)
+        self.used.add(index)
+
+    def scatter(self) -> Transfer:
+        """Send off what this rank has so far, which may be nothing but zeros."""
+        buffer = self._take(len(self._layout.whole), self._dtype) if self._local is None else self._local
+        for index, place in enumerate(self._places):
+            if index not in self._in_local:
+                buffer[place].zero_()
+        borrowed = buffer if self._local_is_borrowed else None
+        self._local, self._in_local, self._local_is_borrowed = None, set(), False
+        self.replicas_differ = self._replicas is not None
+        for transport in self._scatter_over:
+            buffer = self._converted(buffer, self._wire_dtype)
+            mean = self._take(buffer.numel() // transport.size, self._dtype)
+            yield from transport.reduce_scatter(buffer, mean)
+            if buffer is not borrowed:
+                self._pool.give_back(buffer)
+            buffer = mean
+        self._accumulate(buffer)
+
+    def average_replicas(self) -> Transfer:
+        """Safe to repeat: the part that is already the same on all replicas is its own mean."""
+        self.replicas_differ = False
+        return self._average_replicas()
+
+    def _average_replicas(self) -> Transfer:
+        assert self._replicas and self.reduced is not None
+        buffer, self.reduced = self._converted(self.reduced, self._wire_dtype), None
+        mean = self._take(buffer.numel() // self._replicas.size, buffer.dtype)
+        yield from self._replicas.reduce_scatter(buffer, mean)
+        own_range(buffer, self._replicas).copy_(mean)
+        self._pool.give_back(mean)
+        yield from self._replicas.gather(buffer)
+        self._accumulate(self._converted(buffer, self._dtype))
+
+    def mark_used(self, index: int) -> None:
+        """Make room for a gradient that the caller will write to `reduced` itself."""
+        if self.reduced is None:
+            self._accumulate(self._take(len(self._layout.state), self._dtype).zero_())
+        self.used.add(index)
+
+    def clear(self) -> None:
+        for buffer in (None if self._local_is_borrowed else self._local, self.reduced):
+            if buffer is not None:
+                self._give_back(buffer)
+        self._local = self.reduced = None
+        self._in_local, self.used = set(), set()
+        self.replicas_differ = self._local_is_borrowed = False
+
+    def _can_be_sent_as_it_is(self, gradient: torch.Tensor) -> bool:
+        fills_buffer = gradient.numel() == len(self._layout.whole) and gradient.is_contiguous()
+        return fills_buffer and bool(self._scatter_over) and gradient.dtype == self._dtype == self._wire_dtype
+
+    def _writable_local(self) -> torch.Tensor:
+        if self._local is None:
+            self._local = self._take(len(self._layout.whole), self._dtype)
+        elif self._local_is_borrowed:
+            self._local, self._local_is_borrowed = self._take(len(self._local), self._dtype).copy_(self._local), False
+        return self._local
+
+    def _take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        return self._pool.take(numel, dtype, self._device)
+
+    def _give_back(self, buffer: torch.Tensor) -> None:
+        if buffer is self._parking:
+            evict(buffer)
+        else:
+            self._pool.give_back(buffer)
+
+    def _accumulate(self, buffer: torch.Tensor) -> None:
+        if self.reduced is not None:
+            buffer += self.reduced.to(self._device, non_blocking=True)
+            self._give_back(self.reduced)
+        self.reduced = buffer
+        if self._parking is not None:
+            # From a GPU this copy is only queued. `wait_until_parked` comes before the host reads it.
+            self.reduced = self._parking.copy_(buffer, non_blocking=True)
+            evict(self._parking)
+            self._pool.give_back(buffer)
+
+    def _converted(self, buffer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """In a buffer from the pool."""
+        if buffer.dtype == dtype and buffer is not self._parking:
+            return buffer
+        converted = self._take(buffer.numel(), dtype).copy_(buffer, non_blocking=True)
+        self._give_back(buffer)
+        return converted
