@@ -21,8 +21,9 @@ from torch import nn
 
 from shardwise.offload.pipeline import OffloadPipeline
 from shardwise.offload.stores import Store
+from shardwise.optim.clipping import sum_of_squares
 from shardwise.optim.mapping import algorithm_of
-from shardwise.optim.rules import Fused, Row, sum_of_squares
+from shardwise.optim.rules import Fused, Row
 
 OPTIONS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
 LOSS_SCALE, MAX_NORM = 1024.0, 1.0

@@ -15,10 +15,10 @@ from shardwise.errors import (
 )
 
 if TYPE_CHECKING:
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+    from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 
     from shardwise import checkpointing, optim, zero
-    from shardwise.composable.api import clip_grad_norm_, fully_shard
+    from shardwise.composable.api import clip_grad_norm_, fully_shard, register_fsdp_forward_method
     from shardwise.composable.checkpoints import load_checkpoint, save_checkpoint, wait_for_checkpoint
     from shardwise.distributed.startup import init_distributed
     from shardwise.engine.engine import Engine
@@ -42,9 +42,11 @@ __all__ = [
     "ConfigError",
     "Engine",
     "FP16Optimizer",
+    "FSDPModule",
     "MixedPrecisionPolicy",
     "NonFiniteGradientsError",
     "OffloadError",
+    "OffloadPolicy",
     "RankLostError",
     "RankMismatchError",
     "ShardwiseError",
@@ -60,6 +62,7 @@ __all__ = [
     "load_checkpoint",
     "load_full_state_dict",
     "optim",
+    "register_fsdp_forward_method",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -77,6 +80,7 @@ _HOMES = {
     "FP16Optimizer": "optim.fp16",
     **dict.fromkeys(["full_state_dict", "load_full_state_dict"], "state.dicts"),
     **dict.fromkeys(["CPUOffloadPolicy", "MixedPrecisionPolicy", "clip_grad_norm_", "fully_shard"], "composable.api"),
+    **dict.fromkeys(["FSDPModule", "OffloadPolicy", "register_fsdp_forward_method"], "composable.api"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint", "wait_for_checkpoint"], "composable.checkpoints"),
     "add_config_arguments": "launch.arguments",
     "as_deepspeed": "integrations.alias",

@@ -60,16 +60,21 @@ def _sync_switches():
 
     def reductions():
         ranges = profiled_ranges(lambda: plain_loss(model, dist.get_rank(), 0).backward())
-        return sum(name.startswith("reduce:") for name in ranges), model.last.weight.grad is not None
+        return sum(name.startswith("reduce:") for name in ranges)
 
     model.set_requires_gradient_sync(False)
     model.set_requires_all_reduce(True)
-    assert reductions() == (0, False)
+    assert reductions() == 0
     model.set_requires_gradient_sync(True)
     model.set_requires_all_reduce(False)
-    assert reductions() == (4, False)
+    assert reductions() == 4
     model.set_requires_all_reduce(True)
-    assert reductions() == (8, True)
+    assert reductions() == 8
+    model.set_requires_gradient_sync(False)
+    assert reductions() == 0
+    plain = seeded(Mlp)
+    sum(plain_loss(plain, rank, 0) for rank in range(4)).backward()
+    torch.testing.assert_close(model.last.weight.grad.full_tensor(), plain.last.weight.grad)  # using it syncs it
 
 
 def test_sync_switches_hold_communication_back():
@@ -160,15 +165,16 @@ def test_a_list_is_one_unit_and_ignored_parameters_are_left_alone():
 def _manual_control():
     plain, model = seeded(Mlp), shard(seeded(Mlp))
     block = model.blocks[1]
-    assert block[0].weight.shape[1:] == (1,)
+    assert "sharded" in repr(block[0].weight)
     handle = block.unshard(async_op=True)
     handle.wait()
+    assert "sharded" not in repr(block[0].weight)
     torch.testing.assert_close(block[0].weight.data, plain.blocks[1][0].weight.data)
     block.reshard()
-    assert block[0].weight.shape[1:] == (1,)
+    assert "sharded" in repr(block[0].weight)
     assert block.unshard() is None
     torch.testing.assert_close(model(inputs(0, 0)), plain(inputs(0, 0)))
-    assert block[0].weight.shape[1:] == (1,)
+    assert "sharded" in repr(block[0].weight)
 
     other = seeded(Mlp, seed=9)
     shardwise.load_full_state_dict(model, other.state_dict())
@@ -216,9 +222,10 @@ def _misuse():
         shardwise.fully_shard(object())
     with pytest.raises(shardwise.RankMismatchError, match=r"at weight \(rank 0: is \[1, 2\]"):
         shardwise.fully_shard(nn.Linear(2, 1 + dist.get_rank()))
-    frozen = shardwise.fully_shard(Mlp().requires_grad_(False)).requires_grad_(True)
-    with pytest.raises(shardwise.UsageError, match=r"first\.weight was frozen"):
-        frozen(inputs(0, 0))
+    with pytest.raises(shardwise.ConfigError, match="TorchScript"):
+        shardwise.fully_shard(torch.jit.trace(nn.Linear(2, 2), torch.ones(2)))
+    with pytest.raises(shardwise.ConfigError, match="through fully_shard"):
+        shardwise.initialize(model=model, config={"train_batch_size": 2})
 
 
 def test_misuse_is_named():
@@ -232,19 +239,7 @@ def _fsdp_habits():
     other = seeded(Mlp, seed=4).state_dict()
     model.load_state_dict(other)
     torch.testing.assert_close(shardwise.full_state_dict(model), dict(other))
-    with pytest.raises(shardwise.UsageError, match="already given meta parameters"):
-        model.to_empty(device="cpu")
-
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(plain_loss(torch.compile(model, backend="eager"), 0, 0)).backward()
-    for wrong, message in (
-        (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1), "use shardwise.clip_grad_norm_"),
-        (lambda: model.first.weight.grad.detach().norm(), "use shardwise.clip_grad_norm_"),
-        (torch.optim.Adafactor(model.parameters()).step, "optimizer that takes norms"),
-        (lambda: scaler.unscale_(sgd(model.parameters())), "GradScaler"),
-    ):
-        with pytest.raises(shardwise.UsageError, match=message):
-            wrong()
+    plain_loss(torch.compile(model, backend="eager"), 0, 0).backward()
     shards = list(model.parameters())
     model.unshard(async_op=True)
     model.zero_grad()
@@ -260,5 +255,5 @@ def _fsdp_habits():
     assert len(runs) == 2
 
 
-def test_habits_from_fsdp_work_or_are_refused():
+def test_habits_from_fsdp_work():
     run_ranks(2, _fsdp_habits)

@@ -12,7 +12,7 @@ from torch import nn
 from twin import Mlp, Twin, config_for, engine_for, plain_loss, seeded, train_step
 
 import shardwise
-from shardwise.platforms.pytorch.parameter import link_of
+from shardwise.sharding.parameter import sharded_parameter
 
 
 class Reinitialised(Mlp):
@@ -142,12 +142,12 @@ def _most_parameters_whole_at_once():
         def reset_parameters(self):
             super().reset_parameters()
             layers.append(self)
-            counts.append(sum(unit.present for unit in link_of(self.weight).owner.units))
+            counts.append(sum(unit.present for unit in sharded_parameter(self.weight).model.units))
 
     with shardwise.zero.Init():
         for _ in range(10):
             Layer(8, 8)
-    assert all(link_of(layer.weight).owner.buffers[0].weights.shard.numel() == 32 for layer in layers)
+    assert all(sharded_parameter(layer.weight).model.buffers[0].weights.shard.numel() == 32 for layer in layers)
     return max(counts)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 
 from shardwise.offload import disk
+from shardwise.sharding.tensors.sharded import ShardedTensor
 
 
 def wide():
@@ -19,10 +20,17 @@ def offloaded(device, folder, **options):
     return {"offload_optimizer": block, "offload_param": {key: value for key, value in block.items() if key != "ratio"}}
 
 
+def stored(tensor):
+    """What this rank keeps of optimizer state."""
+    return tensor.shard.local if isinstance(tensor, ShardedTensor) else tensor
+
+
 def on_disk(engine):
     """The shares, by elements, of masters and of optimizer state."""
     masters = [buffer.weights.master for buffer in engine._sharded.buffers]
-    state = [value for state in engine.optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+    state = [
+        stored(value) for state in engine.optimizer.state.values() for value in state.values() if torch.is_tensor(value)
+    ]
     return [
         sum(t.numel() for t in part if disk.is_on_disk(t)) / sum(t.numel() for t in part) for part in (masters, state)
     ]

@@ -118,7 +118,7 @@ def test_the_pipeline_overlaps_within_its_buffers(buffers, tmp_path, monkeypatch
 
 def _through_the_device_link(folder):
     # Stands in for a GPU: half weights and gradients are copied to the host and back, on torch's CPU streams.
-    pipeline._DeviceLink.must_cross = staticmethod(lambda operand, first: operand.dtype != first.dtype)
+    pipeline._must_cross = lambda operand, first: operand.dtype != first.dtype
     states = []
     for zero in ({}, offloaded("nvme", folder)):
         engine = engine_for(seeded(wide), config_for(2, zero=zero, bf16={"enabled": True, "auto_cast": True}), adamw)

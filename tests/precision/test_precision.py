@@ -165,7 +165,7 @@ def _dtypes(stage):
     ):
         twin, engine = Twin(seeded(Mlp), adamw), engine_for(seeded(Mlp), config_for(stage, **settings), adamw)
         engine.backward(plain_loss(engine, dist.get_rank(), 0))
-        row = next(row for row in engine.optimizer.rows if row.master.numel())
+        row = next(row for row in engine.optimizer.shards.rows if row.master.numel())
         gradient = row.slot.gradient().dtype
         engine.step()
         moments = engine.optimizer.state[row.master]["exp_avg"].dtype

@@ -30,9 +30,10 @@ from twin import (
     train_step,
 )
 
-from shardwise.distributed.groups import Groups
-from shardwise.distributed.pool import BufferPool, has_views
+from shardwise.distributed.groups import ProcessGroups
+from shardwise.distributed.pool import BufferPool
 from shardwise.distributed.transports import CollectiveTransport, finish
+from shardwise.torch_internals import has_views
 
 BLOCK = 224  # elements, with padding
 
@@ -230,6 +231,9 @@ class LateTransport:
         assert torch.equal(_bits(full.view(self.size, -1)[self.index]), _bits(own)), "changed while in flight"
         full.copy_(copy)
 
+    def gather_parts(self, full, parts):
+        return self._real.gather_parts(full, parts)
+
     def reduce_scatter(self, full, mean):
         sent, result = full.clone(), torch.empty_like(mean)
         finish(self._real.reduce_scatter(full.clone(), result))
@@ -249,15 +253,15 @@ def _poison(buffer):
 
 
 def _on_a_hostile_transport(seeds, collectives):
-    connect, give_back = Groups.transport, BufferPool.give_back
+    connect, give_back = ProcessGroups.transport, BufferPool.give_back
 
-    def transport(self, purpose, teams):
-        real = connect(self, purpose, teams)
+    def transport(self, purpose, groups):
+        real = connect(self, purpose, groups)
         if real is None or purpose == "agree":
             return real
         return LateTransport(CollectiveTransport(real._group) if collectives else real)
 
-    Groups.transport = transport
+    ProcessGroups.transport = transport
     BufferPool.give_back = lambda self, buffer: give_back(self, buffer if has_views(buffer) else _poison(buffer))
     for seed in seeds:
         random_case(seed)

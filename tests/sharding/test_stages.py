@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from offloading import stored
 from ranks import run_ranks
 from torch import nn
 from twin import (
@@ -40,7 +41,7 @@ def test_weights_match_plain_pytorch(stage, world_size):
 def _hybrid(zero):
     for stage_config in (config_for(3, 2, zero, gradient_clipping=0.3), config_for(3, 1, {**zero, **SMALL_STAY_WHOLE})):
         engine, _ = assert_trains_like_twin(seeded(Mlp), stage_config)
-    weight = next(slot.buffer for parameter, slot in engine._sharded.slots.items() if parameter.name == "first.weight")
+    weight = next(parameter.buffer for parameter in engine._sharded.parameters if parameter.name == "first.weight")
     return len(weight.layout.whole) // weight.weights.shard.numel(), len(
         weight.layout.whole
     ) // weight.weights.master.numel()
@@ -88,7 +89,7 @@ def _stored_elements(stage):
     return (
         sum(buffer.weights.shard.numel() for buffer in buffers) / total,
         sum(part.numel() for part in gradients) / total,
-        sum(state["exp_avg"].numel() for state in engine.optimizer.state.values()) / total,
+        sum(stored(state["exp_avg"]).numel() for state in engine.optimizer.state.values()) / total,
     )
 
 

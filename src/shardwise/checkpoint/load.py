@@ -97,7 +97,7 @@ def load(
     on_all_ranks(
         coordinator, f"loading {root / found} stopped half way, so the model is in no fit state", apply, barrier
     )
-    sharded.publish()
+    training.finish_loading()
     return str(opened[0].path), client_state
 
 

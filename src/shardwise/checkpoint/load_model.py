@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.stored import Checkpoint, StoredTensor, some_of
-from shardwise.checkpoint.training_state import TrainingState, first_element
+from shardwise.checkpoint.training_state import TrainingState
 from shardwise.errors import CheckpointError
 from shardwise.offload.disk import evict
 from shardwise.precision.rounding import adopt_edits
-from shardwise.sharding.model import Slot
+from shardwise.sharding.parameter import ShardedParameter
 from shardwise.state.gathered import GatheredParameters
 
 logger = logging.getLogger(__name__)
@@ -28,12 +28,12 @@ def warn_once(message: str) -> None:
         logger.warning(message)
 
 
-def stored_names(training: TrainingState, checkpoint: Checkpoint) -> dict[Slot, str]:
+def stored_names(training: TrainingState, checkpoint: Checkpoint) -> dict[ShardedParameter, str]:
     """For each parameter that the checkpoint has under any of its names, the name in `checkpoint.weights`."""
-    found: dict[Slot, str] = {}
-    for name, slot in training.slots.items():
+    found: dict[ShardedParameter, str] = {}
+    for name, parameter in training.parameters.items():
         if (stored := checkpoint.ties.get(name, name)) in checkpoint.weights:
-            found.setdefault(slot, stored)
+            found.setdefault(parameter, stored)
     return found
 
 
@@ -44,17 +44,17 @@ def plan_model(
     if custom:
         for stored in checkpoint.weights.values():
             stored.check()
-        for slot, name in names.items():
-            if checkpoint.weights[name].shape == slot.parameter.shape and slot.parameter.trainable:
-                yield functools.partial(_restore_precision, slot, checkpoint.weights[name])
+        for parameter, name in names.items():
+            if checkpoint.weights[name].shape == parameter.shape and parameter.trainable:
+                yield functools.partial(_restore_precision, parameter, checkpoint.weights[name])
         return
     own_buffers, extras = checkpoint.record("buffers", rank) or {}, checkpoint.record("extra_state", rank) or {}
     # To DeepSpeed's files, extra state that is a tensor looks like a weight.
     extras |= {key: checkpoint.weights[key].read() for key in training.extras if key in checkpoint.weights}
     _require_same_model(training, checkpoint, names, extras, strict=strict)
-    for slot, name in names.items():
-        checkpoint.weights[name].check(first_element(slot), slot.master().numel())
-        yield functools.partial(_read_parameter, slot, checkpoint.weights[name])
+    for parameter, name in names.items():
+        checkpoint.weights[name].check(parameter.state_cut().own.start, parameter.master().numel())
+        yield functools.partial(_read_parameter, parameter, checkpoint.weights[name])
     for name, buffer in training.buffers.items():
         if name in own_buffers:
             yield functools.partial(buffer.copy_, own_buffers[name])
@@ -81,9 +81,14 @@ def call_custom_loader(training: TrainingState, checkpoint: Checkpoint, loader: 
 
 
 def _require_same_model(
-    training: TrainingState, checkpoint: Checkpoint, names: dict[Slot, str], extras: dict[str, Any], *, strict: bool
+    training: TrainingState,
+    checkpoint: Checkpoint,
+    names: dict[ShardedParameter, str],
+    extras: dict[str, Any],
+    *,
+    strict: bool,
 ) -> None:
-    here = {name: (slot.parameter.shape, slot.master().dtype) for name, slot in training.slots.items()}
+    here = {name: (parameter.shape, parameter.master().dtype) for name, parameter in training.parameters.items()}
     here |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in training.buffers.items()}
     stored = checkpoint.weights | {name: checkpoint.weights[target] for name, target in checkpoint.ties.items()}
     misfits = [
@@ -94,11 +99,16 @@ def _require_same_model(
     if misfits:
         raise CheckpointError(f"it is of another model: {some_of(misfits, 3)}")
     excluded = set(checkpoint.excluded)
-    present = {*stored, *excluded, *extras, *(name for name, slot in training.slots.items() if slot in names)}
+    present = {
+        *stored,
+        *excluded,
+        *extras,
+        *(name for name, parameter in training.parameters.items() if parameter in names),
+    }
     untied = [
         name
-        for name, slot in training.slots.items()
-        if name in stored and checkpoint.ties.get(name, name) != names[slot]
+        for name, parameter in training.parameters.items()
+        if name in stored and checkpoint.ties.get(name, name) != names[parameter]
     ]
     differences = {
         "it lacks": [name for name in (*here, *training.extras) if name not in present],
@@ -117,20 +127,16 @@ def _kind(dtype: torch.dtype) -> object:
     return "float" if dtype.is_floating_point and dtype.itemsize > 1 else dtype
 
 
-def _read_parameter(slot: Slot, stored: StoredTensor) -> None:
-    stored.read_into(slot.master(), first_element(slot))
-    if (low_precision := slot.buffer.weights.low_precision) is not None:
-        evict(slot.buffer.owned(slot.index, low_precision).copy_(slot.master()))
-    evict(slot.master())
-    parameter: Any = slot.parameter
-    torch.autograd.graph.increment_version(parameter.tensor)  # a graph from before must refuse to run backward
+def _read_parameter(parameter: ShardedParameter, stored: StoredTensor) -> None:
+    stored.read_into(parameter.master(), parameter.state_cut().own.start)
+    parameter.copy_master_to_weights()
 
 
-def _restore_precision(slot: Slot, stored: StoredTensor) -> None:
+def _restore_precision(parameter: ShardedParameter, stored: StoredTensor) -> None:
     """Where a custom loader has copied a master into a half weight, the master need not stay rounded."""
-    master, compute = slot.master(), slot.buffer.storage.compute
+    master, compute = parameter.master(), parameter.spec.storage.dtypes.compute
     if master.dtype != compute:
         saved = torch.empty_like(master)
-        stored.read_into(saved, first_element(slot))
+        stored.read_into(saved, parameter.state_cut().own.start)
         adopt_edits(saved, master.to(compute))
         evict(master.copy_(saved))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.load_model import Change, stored_names, warn_once
-from shardwise.checkpoint.snapshot import SCALAR_STATE
 from shardwise.checkpoint.stored import Checkpoint, StoredOptimizer, StoredTensor
 from shardwise.checkpoint.training_state import Held, TrainingState
 from shardwise.errors import CheckpointError
 from shardwise.offload.disk import evict
 from shardwise.optim.algorithms import Algorithm
 from shardwise.optim.mapping import algorithm_of
+from shardwise.optim.state import SCALAR_STATE
 
 # These stay as the script has set them. The first choose only the code that runs, and the others the algorithm.
 _HINTS = frozenset({"capturable", "differentiable", "foreach", "fused"})
@@ -125,18 +125,22 @@ def _plan_state(
     names, unsharded = stored_names(training, checkpoint), checkpoint.record("unsharded_state", rank) or {}
     group_of = {id(tensor): group for group in training.optimizer.param_groups for tensor in group["params"]}
     algorithm = algorithm_of(training.optimizer)
+    replicates = training.sharded.masters_are_visible  # the script's own optimizer keeps other arrays on every rank
+    for parameter in training.frozen:  # it may be unfrozen again, and must then go on from its state
+        if parameter in names and stored.state_of(names[parameter]):
+            training.hold(parameter)
     for name, held in [
-        *((names.get(slot, ""), held) for slot, held in training.held.items()),
+        *((names.get(parameter, ""), held) for parameter, held in training.held.items()),
         *training.ignored.items(),
     ]:
-        weight, count, group = checkpoint.weights.get(name), held.master.numel(), group_of[id(held.master)]
+        weight, count, group = checkpoint.weights.get(name), held.count, group_of[id(held.tensor)]
         state = {}
         if weight and count:
             state = _cut(unsharded[name], weight.shape, held) if name in unsharded else stored.state_of(name)
             for key, value in state.items():
                 if isinstance(value, StoredTensor):
                     value.check(held.start, count)
-                elif _is_array(value) and name not in unsharded and count < weight.numel:
+                elif _is_array(value) and name not in unsharded and count < weight.numel and not replicates:
                     raise CheckpointError(f"the optimizer's {key!r} of {name} cannot be cut into shards; {_FRESH}")
         # The fused step would take moments that are absent for zeros, and quantised ones at face value.
         for key in algorithm.moments_of(group) if state and isinstance(algorithm, Algorithm) else ():
@@ -155,7 +159,7 @@ def _is_array(value: Any) -> bool:
 def _cut(state: Mapping[str, Any], shape: tuple[int, ...], held: Held) -> dict[str, Any]:
     """For a parameter that was not sharded when it was saved, and may be now."""
     return {
-        key: value.flatten()[held.start : held.start + held.master.numel()].view(held.master.shape).clone()
+        key: value.flatten()[held.start : held.start + held.count].view(held.shape).clone()
         if isinstance(value, torch.Tensor) and value.shape == shape and key not in SCALAR_STATE
         else value
         for key, value in state.items()
@@ -168,11 +172,11 @@ def _restore(
     if not saved and training.read_state(held).get("step") == 0:
         return  # fresh already, and made by a constructor, as Adagrad's is
     training.write_state(held, {})  # first, so that the state never exists twice
-    master, state = held.master, {}
+    state = {}
     for key, value in saved.items():
         if isinstance(value, StoredTensor):
-            dtype = training.moments or (master.dtype if value.dtype == saved_master else value.dtype)
-            state[key] = held.store.zeros(master.numel(), dtype).view(master.shape)
+            dtype = training.moments or (held.dtype if value.dtype == saved_master else value.dtype)
+            state[key] = held.store.zeros(held.count, dtype).view(held.shape)
             value.read_into(state[key], held.start)
             evict(state[key])
         elif isinstance(value, torch.Tensor) and (value.dim() or on_device or key not in SCALAR_STATE):

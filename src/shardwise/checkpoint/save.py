@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -23,7 +23,7 @@ from shardwise.checkpoint.snapshot import Snapshot
 from shardwise.checkpoint.tensor_files import write_tensors
 from shardwise.checkpoint.training_state import TrainingState
 from shardwise.distributed.coordinator import Coordinator, describe_by_rank
-from shardwise.distributed.groups import Groups
+from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.startup import local_rank
 from shardwise.errors import CheckpointError, RankMismatchError
 
@@ -42,9 +42,9 @@ class SaveOptions:
 class Saver:
     """Runs one save at a time."""
 
-    def __init__(self, timeout: timedelta = timedelta(minutes=30)) -> None:
+    def __init__(self, ranks: Sequence[int], timeout: timedelta = timedelta(minutes=30)) -> None:
         # Connections of its own, since the training thread goes on using the model's.
-        self._background_groups = Groups(torch.device("cpu"), timeout, private=True)
+        self._background_groups = ProcessGroups(ranks, torch.device("cpu"), timeout, private=True)
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
@@ -75,7 +75,14 @@ class Saver:
             if not isinstance(client_state, Mapping | None):
                 raise CheckpointError(f"client_state must be a dict, not a {type(client_state).__name__}")
             folder.require_plain_tag(tag, "tag")
-            return [f"tag {tag!r} with {options}", tag, folder.new_id(), coordinator.rank - local_rank()]
+            # The manifest has rank 0's groups, and each rank's options are stored in its own order.
+            groups = [min((member.name for member in group), default="") for group in training.groups]
+            return [
+                f"tag {tag!r} with {options} and optimizer groups from {groups}",
+                tag,
+                folder.new_id(),
+                coordinator.rank - local_rank(),
+            ]
 
         calls, tags, ids, nodes = zip(*on_all_ranks(coordinator, failure, introduce), strict=True)
         if len(set(calls)) > 1:

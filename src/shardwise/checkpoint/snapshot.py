@@ -15,15 +15,14 @@ from shardwise.checkpoint.manifest import gradient_key, record_key, state_key, w
 from shardwise.checkpoint.native import PER_ELEMENT
 from shardwise.checkpoint.random_state import generators
 from shardwise.checkpoint.tensor_files import Pending
-from shardwise.checkpoint.training_state import Held, TrainingState, first_element
+from shardwise.checkpoint.training_state import Held, TrainingState
+from shardwise.distributed.mesh import Axis
 from shardwise.errors import CheckpointError
 from shardwise.offload.disk import evict
-from shardwise.sharding.model import Slot
+from shardwise.optim.state import SCALAR_STATE
+from shardwise.sharding.parameter import ShardedParameter
 
 logger = logging.getLogger(__name__)
-
-# torch's optimizers keep one of each for a whole parameter. For a scalar parameter their shape does not show that.
-SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
 
 
 @dataclass(frozen=True)
@@ -52,19 +51,18 @@ class Snapshot:
 
     def add_parameters(self, *, exclude_frozen: bool, with_gradients: Collection[str]) -> None:
         training, burden = self._training_state, Counter[object]()
-        for name, slot in training.slots.items():
-            parameter: Any = slot.parameter
+        for name, parameter in training.parameters.items():
             if exclude_frozen and not parameter.trainable and not parameter.tensor.requires_grad:
                 self.excluded.append(name)
-            elif training.names[slot] != name:
-                self.ties[name] = training.names[slot]
+            elif training.names[parameter] != name:
+                self.ties[name] = training.names[parameter]
             else:
                 self.weights[name] = "trained" if parameter.trainable else "frozen"
-                if self._is_writer(slot, burden):
-                    self._add_part(weight_key(name), slot, slot.master())
+                if self._is_writer(parameter, burden):
+                    self._add_part(weight_key(name), parameter, parameter.master())
                     if name in with_gradients:
-                        self._add_part(gradient_key(name), slot, slot.gradient())
-                    if (held := training.held.get(slot)) and held.master.numel():
+                        self._add_part(gradient_key(name), parameter, parameter.gradient())
+                    if (held := training.held.get(parameter)) and held.count:
                         self._add_optimizer_state(name, held, parameter.shape)
 
     def add_buffers(self) -> None:
@@ -129,23 +127,25 @@ class Snapshot:
             evict(source)
             self.shares[number] = replace(share, pending=replace(share.pending, fetch=kept.detach))
 
-    def _is_writer(self, slot: Slot, burden: Counter[object]) -> bool:
+    def _is_writer(self, parameter: ShardedParameter, burden: Counter[object]) -> bool:
         """Replicas hold the same, and take turns by size. Each comes to the same answer."""
-        team = next(tuple(team) for team in slot.buffer.placement.teams("replicas") if self._rank in team)
-        writer = min((rank for rank in team if rank in self._neighbours), key=lambda rank: burden[team, rank])
-        burden[team, writer] += slot.master().numel()
+        replicas = next(
+            replicas for replicas in parameter.buffer.placement.groups(Axis.REPLICATE) if self._rank in replicas
+        )
+        writer = min((rank for rank in replicas if rank in self._neighbours), key=lambda rank: burden[replicas, rank])
+        burden[replicas, writer] += parameter.master().numel()
         return writer == self._rank
 
     def _add_optimizer_state(self, name: str, held: Held, shape: tuple[int, ...]) -> None:
-        count, entries = held.master.numel(), {}
+        count, entries = held.count, {}
         for key, value in self._training_state.read_state(held).items():
-            if isinstance(value, torch.Tensor) and value.shape == held.master.shape and key not in SCALAR_STATE:
+            if isinstance(value, torch.Tensor) and value.shape == held.shape and key not in SCALAR_STATE:
                 entries[key] = PER_ELEMENT
                 self.shares.append(Share(_flat(state_key(name, key), value), shape, held.start))
                 continue
             encoder = Encoder()
             entries[key] = encoder.encode(value)
-            if encoder.tensors and count < math.prod(shape):
+            if encoder.tensors and count < math.prod(shape) and not self._training_state.sharded.masters_are_visible:
                 raise CheckpointError(
                     f"the optimizer's {key!r} of {name} is neither a number nor one value per element, "
                     "so the ranks' parts of it cannot be joined"
@@ -155,10 +155,10 @@ class Snapshot:
         if entries:
             self.state[name] = entries
 
-    def _add_part(self, key: str, slot: Slot, part: torch.Tensor | None) -> None:
+    def _add_part(self, key: str, parameter: ShardedParameter, part: torch.Tensor | None) -> None:
         assert part is not None
-        if part.numel() or not math.prod(slot.parameter.shape):
-            self.shares.append(Share(_flat(key, part), slot.parameter.shape, first_element(slot)))
+        if part.numel() or not math.prod(parameter.shape):
+            self.shares.append(Share(_flat(key, part), parameter.shape, parameter.state_cut().own.start))
 
     def _add_whole(self, key: str, tensor: torch.Tensor) -> None:
         self.shares.append(Share(_flat(key, tensor), tuple(tensor.shape), 0))

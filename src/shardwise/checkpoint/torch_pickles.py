@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from shardwise.errors import CheckpointError
+from shardwise.torch_internals import REBUILD_PARAMETER, REBUILD_SUBCLASS, REBUILD_TENSOR
 
 
 class Inert:
@@ -56,11 +57,9 @@ _ALLOWED: dict[str, Any] = {
     "torch.Size": torch.Size,
     "torch.device": torch.device,
     "torch.storage.UntypedStorage": torch.UntypedStorage,
-    "torch._tensor._rebuild_from_type_v2": _plain_tensor,
-    "torch._utils._rebuild_parameter": _data_only,
-    "torch._utils._rebuild_parameter_with_state": _data_only,
-    "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
-    "torch._utils._rebuild_tensor_v3": torch._utils._rebuild_tensor_v3,
+    REBUILD_SUBCLASS: _plain_tensor,
+    **dict.fromkeys(REBUILD_PARAMETER, _data_only),
+    **REBUILD_TENSOR,
 }
 
 

@@ -1,6 +1,6 @@
 """A sharded model and its optimizer, by the names that a checkpoint uses."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,30 +11,37 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.stored import Member
 from shardwise.errors import CheckpointError
 from shardwise.offload.stores import Store
-from shardwise.optim.whole import ShardRow
-from shardwise.platforms.pytorch.parameter import link_of
-from shardwise.sharding.model import ShardedModel, Slot
+from shardwise.optim.shards import OptimizerShards
+from shardwise.optim.state import StateLayout, share_outlines, state_dict_as_stored
+from shardwise.sharding.model import ShardedModel
+from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
+from shardwise.torch_internals import COMPILED_PREFIX
 
 
 def plain_name(key: str) -> str:
     """Compiling a module must not change what its tensors are called."""
-    return key.replace("_orig_mod.", "")
-
-
-def first_element(slot: Slot) -> int:
-    """Where in the parameter this rank's part begins."""
-    layout = slot.buffer.layout
-    return int(layout.state.within(layout.slots[slot.index]).start)
+    return key.replace(COMPILED_PREFIX, "")
 
 
 @dataclass(frozen=True)
 class Held:
     """The part of a parameter that this rank keeps optimizer state for: a run of it, all of it, or nothing."""
 
-    master: torch.Tensor
-    """As it stands in the optimizer. Only its shape and dtype count."""
-    start: int
+    tensor: torch.Tensor
+    """As it stands in the optimizer."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
     store: Store
+    layout: StateLayout | None = None
+    """None if it is not sharded."""
+
+    @property
+    def start(self) -> int:
+        return self.layout.start if self.layout else 0
+
+    @property
+    def count(self) -> int:
+        return torch.Size(self.shape).numel()
 
 
 class TrainingState:
@@ -44,17 +51,17 @@ class TrainingState:
         sharded: ShardedModel,
         optimizer: Optimizer | None,
         scheduler: Any,
-        rows: Iterable[ShardRow] = (),
+        shards: OptimizerShards | None = None,
         moments: torch.dtype | None = None,
     ) -> None:
-        """`rows` are an engine's. `moments` is set if their state has a dtype other than that of the masters."""
+        """`shards` are an engine's. `moments` is set if its state has a dtype other than that of the masters."""
         self.module = module
         self.sharded = sharded
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.moments = moments
-        self._rows = {id(row.master): row for row in rows}
-        self.slots: dict[str, Slot] = {}
+        self._shards = shards
+        self.parameters: dict[str, ShardedParameter] = {}
         """Under every name, tied ones included."""
         self.buffers: dict[str, torch.Tensor] = {}
         """With the parameters that `fully_shard` was told to ignore. Each rank has its own."""
@@ -62,27 +69,38 @@ class TrainingState:
         """What else the model's state dict holds, under its own keys."""
         own_buffers = set(map(id, module.buffers()))
         for key, value in module.state_dict(keep_vars=True).items():
-            if slot := self._slot(value):
-                self.slots[plain_name(key)] = slot
-            elif id(value) in own_buffers or isinstance(value, nn.Parameter):
+            if parameter := self._parameter(value):
+                self.parameters[plain_name(key)] = parameter
+            elif (id(value) in own_buffers or isinstance(value, nn.Parameter)) and value.layout == torch.strided:
                 self.buffers[plain_name(key)] = value
             else:
                 self.extras[key] = value
-        self.names: dict[Slot, str] = {}
-        for name, slot in self.slots.items():
-            self.names.setdefault(slot, name)
-        for slot in sharded.slots.values():
-            if slot not in self.names:  # a state dict hook has dropped or replaced it
-                self.names[slot] = name = plain_name(slot.parameter.name)
-                self.slots[name] = slot
-                self.extras.pop(slot.parameter.name, None)
+        self.names: dict[ShardedParameter, str] = {}
+        for name, parameter in self.parameters.items():
+            self.names.setdefault(parameter, name)
+        for parameter in sharded.parameters:
+            if parameter not in self.names:  # a state dict hook has dropped or replaced it
+                self.names[parameter] = name = plain_name(parameter.name)
+                if name in self.buffers:
+                    raise CheckpointError(f"{name} was replaced after the model was sharded; call initialize again")
+                self.parameters[name] = parameter
+                self.extras.pop(parameter.name, None)
         self.groups: list[list[Member]] = []
-        self.held: dict[Slot, Held] = {}
+        self.held: dict[ShardedParameter, Held] = {}
         """Of the parameters that the optimizer trains."""
+        self.frozen: list[ShardedParameter] = []
+        """The others that it holds."""
         self.ignored: dict[str, Held] = {}
         """What it trains that is not sharded."""
         for group in optimizer.param_groups if optimizer else ():
             self.groups.append([self._enrol(tensor) for tensor in group["params"]])
+
+    def hold(self, parameter: ShardedParameter) -> None:
+        """Make room for a parameter's masters and optimizer state, even if it is frozen."""
+        self.sharded.gradients.start_keeping(parameter)
+        layout = self._shards.layout_of(parameter) if self._shards else StateLayout(parameter)
+        store = parameter.spec.storage.state_store
+        self.held[parameter] = Held(parameter.tensor, layout.shape, parameter.master().dtype, store, layout)
 
     def optimizer_classes(self) -> list[str]:
         return [kind.__name__ for kind in type(self.optimizer).__mro__ if kind not in (Optimizer, object)]
@@ -90,15 +108,23 @@ class TrainingState:
     def read_state(self, held: Held) -> Mapping[str, Any]:
         """This rank's optimizer state for one parameter. Checkpoints read it nowhere else."""
         assert self.optimizer
-        state: Mapping[str, Any] = self.optimizer.state.get(held.master, {})
-        return state
+        state: Mapping[str, Any] = self.optimizer.state.get(held.tensor, {})
+        return held.layout.to_local(state) if held.layout else state
 
     def write_state(self, held: Held, state: Mapping[str, Any]) -> None:
         """Replace it. Checkpoints write it nowhere else."""
         assert self.optimizer
-        self.optimizer.state.pop(held.master, None)
+        self.optimizer.state.pop(held.tensor, None)
+        if held.layout:
+            held.layout.forget()
         if state:
-            self.optimizer.state[held.master] = dict(state)
+            self.optimizer.state[held.tensor] = held.layout.to_visible(state) if held.layout else dict(state)
+
+    def finish_loading(self) -> None:
+        """All ranks must be here."""
+        self.sharded.publish()
+        if self.optimizer:
+            share_outlines(self.optimizer, [held.layout for held in self.held.values() if held.layout])
 
     def read_extras(self) -> dict[str, Any] | None:
         """What the optimizer keeps for itself as a whole, such as MADGRAD's count of steps."""
@@ -110,7 +136,9 @@ class TrainingState:
             if any(isinstance(inner, Optimizer) and inner.state is not optimizer.state for inner in held):
                 raise CheckpointError(f"{type(optimizer).__name__} holds another optimizer, whose state would be lost")
         state = {key: value for key, value in optimizer.state.items() if not isinstance(key, torch.Tensor)}
-        entries = {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+        entries = {
+            key: value for key, value in state_dict_as_stored(optimizer).items() if key not in ("state", "param_groups")
+        }
         return {"state": state, "entries": entries} if state or entries else None
 
     def write_extras(self, extras: Mapping[str, Any]) -> None:
@@ -118,29 +146,28 @@ class TrainingState:
         assert self.optimizer
         kept = dict(self.optimizer.state)
         if extras["entries"]:  # with no state, which torch would copy
-            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": {}, **extras["entries"]})
+            type(self.optimizer).load_state_dict(
+                self.optimizer, {**state_dict_as_stored(self.optimizer), "state": {}, **extras["entries"]}
+            )
         for key, value in extras["state"].items():
             both_tensors = isinstance(value, torch.Tensor) and isinstance(kept.get(key), torch.Tensor)
             kept[key] = value.to(kept[key].device) if both_tensors else value
         self.optimizer.state.update(kept)
 
-    def _slot(self, value: Any) -> Slot | None:
-        link = link_of(value) if isinstance(value, torch.Tensor) else None
-        if link and link.owner is not self.sharded:
-            raise CheckpointError(f"{link.name} is sharded apart from the rest; shard the whole model as one")
-        return self.sharded.slots[link] if link else None
+    def _parameter(self, value: Any) -> ShardedParameter | None:
+        parameter = sharded_parameter(value) if isinstance(value, torch.Tensor) else None
+        if parameter and parameter.model is not self.sharded:
+            raise CheckpointError(f"{parameter.name} is sharded apart from the rest; shard the whole model as one")
+        return parameter
 
     def _enrol(self, tensor: torch.Tensor) -> Member:
-        row = self._rows.get(id(tensor))
-        if slot := row.slot if row else self._slot(tensor):
-            if slot.parameter.trainable:
-                start = first_element(slot) if row is None or row.owner is None else 0
-                self.held[slot] = Held(tensor, start, row.store if row else Store(tensor.device))
-            return Member(self.names[slot], slot.parameter.shape, slot.parameter.trainable)
+        if parameter := self._parameter(tensor):
+            self.hold(parameter) if parameter.trainable else self.frozen.append(parameter)
+            return Member(self.names[parameter], parameter.shape, parameter.trainable)
         name = next((name for name, known in self.buffers.items() if known is tensor), None)
         if name is None:
             raise CheckpointError(
                 f"the optimizer holds a tensor of shape {list(tensor.shape)} that is not a parameter of this model"
             )
-        self.ignored[name] = Held(tensor, 0, Store(tensor.device))
+        self.ignored[name] = Held(tensor, tuple(tensor.shape), tensor.dtype, Store(tensor.device))
         return Member(name, tuple(tensor.shape), tensor.requires_grad)

@@ -46,7 +46,7 @@ def _report(file: str, strict: bool, world_size: int | None) -> dict[str, Any]:
     from shardwise.config.batch import smallest_world_size, solve_batch_sizes
     from shardwise.config.reading import read_config
     from shardwise.config.validation import review_config
-    from shardwise.sharding.layout import placement_for
+    from shardwise.distributed.mesh import mesh_for_stage
 
     review = review_config(read_config(file, allow_repeats=True), strict=strict)
     config, findings = review.config, review.findings
@@ -59,7 +59,7 @@ def _report(file: str, strict: bool, world_size: int | None) -> dict[str, Any]:
     with review.collecting():
         if ranks > _MOST_RANKS:
             raise ConfigError(f"the config needs {ranks:,} ranks")
-        placement_for(config.zero_optimization, ranks)
+        mesh_for_stage(config.zero_optimization, range(ranks))
     auto = {name: SOURCES.get(name, "") for name in review.auto}
     for name in review.awaited:
         auto[name] = ", or ".join(filter(None, [f'auto={{"{short_name(name)}": ...}} in initialize', auto.get(name)]))

@@ -1,24 +1,42 @@
-"""`fully_shard`, the methods that it gives a module, and clipping."""
+"""`fully_shard`, and clipping."""
 
-import functools
-import math
-from collections.abc import Iterable, Sequence
-from typing import NoReturn, TypeVar
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor, Shard
 
-from shardwise.composable.registration import REGISTRATION, Registration, registrations_in
-from shardwise.composable.runtime import TwinParameter
-from shardwise.composable.state_dicts import use_whole_tensors
+from shardwise.composable.module import become_sharded
+from shardwise.composable.optimizers import follow_optimizers
+from shardwise.composable.registration import REGISTRATION, Registration, registration_of, registrations_in
+from shardwise.construction.builder import build_units, check_model
+from shardwise.construction.initial_values import InitialValues
+from shardwise.distributed.groups import ProcessGroups
+from shardwise.distributed.mesh import Placement, data_mesh, ranks_of
 from shardwise.distributed.startup import compute_device, init_distributed
-from shardwise.errors import ConfigError, UsageError
+from shardwise.errors import ConfigError
 from shardwise.offload.stores import Store
-from shardwise.platforms.pytorch.parameter import link_of
-from shardwise.sharding.layout import Placement
+from shardwise.platforms.pytorch.platform import TorchPlatform, has_forward
+from shardwise.precision.policy import Precision
+from shardwise.sharding.model import ShardedModel
+from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
+from shardwise.sharding.partition import UnitPlan
+from shardwise.sharding.spec import ParameterSpec, Split, Storage
+from shardwise.torch_internals import parameters_of
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "FSDPModule",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "clip_grad_norm_",
+    "fully_shard",
+    "register_fsdp_forward_method",
+]
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
@@ -27,159 +45,168 @@ def fully_shard(
     module: Modules,
     *,
     mesh: DeviceMesh | None = None,
-    reshard_after_forward: bool | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
     ignored_params: Iterable[nn.Parameter] | None = None,
     replicate_params: Iterable[nn.Parameter] | None = None,
 ) -> Modules:
-    """Make a unit of the parameters that no earlier call took. Call it on the blocks first, and last on the model.
+    """Shard a module's parameters, gradients and optimizer state among ranks, for a training loop of your own.
 
-    Afterwards `module.parameters()` are this rank's flat shards, for any elementwise optimizer.
-    A 2-D `mesh` is (replicate, shard). `ignored_params` are left alone; `replicate_params` stay whole and are averaged.
+    The parameters that no earlier call took become one unit, which is gathered for the module's forward and backward
+    and whose gradients are averaged during backward. So call it on each block, and last on the whole model. Every
+    rank of the mesh makes the same calls. Afterwards each parameter and its `grad` still mean the whole tensor, for
+    any optimizer, and the module is an `FSDPModule`.
+
+    Args:
+        module: A module that has a forward, or a list of them, which then share one unit.
+        mesh: (shard) or (replicate, shard). It may be part of a larger mesh, along whose other axes
+            `parallelize_module` has split the parameters. The default shards over the whole job.
+        reshard_after_forward: Whether to free the unit until backward. The default frees all but those that
+            backward needs first. A number of ranks, as FSDP2 takes, counts as True.
+        shard_placement_fn: FSDP2's choice of the dimension to cut. Shards here are flat, so no choice changes anything.
+        mp_policy: The dtypes of the computation, the reduction and the output. Parameters keep their own outside it.
+        offload_policy: With `CPUOffloadPolicy`, the shards and their gradients lie in host memory.
+        ignored_params: These are neither sharded nor averaged.
+        replicate_params: These stay whole on each rank, and their gradients are averaged.
+
+    Returns:
+        `module` itself.
     """
     modules = list(module) if isinstance(module, Iterable) and not isinstance(module, nn.Module) else [module]
-    for other in (each for each in modules if not isinstance(each, nn.Module)):
-        raise ConfigError(f"fully_shard takes torch modules, not {type(other).__name__}; give a Cell to initialize")
-    if not modules or any(type(each).forward is nn.Module.forward for each in modules):
-        raise ConfigError("fully_shard needs a module with a forward, or a list of them; shard a container's members")
-    if any(REGISTRATION in vars(each) for each in modules):
-        raise ConfigError(f"fully_shard has already been called on this {type(modules[0]).__name__}")
-    if not isinstance(reshard_after_forward, bool | None):
-        raise ConfigError(
-            "reshard_after_forward must be True, False or None; to shard among fewer ranks, use a 2-D mesh"
-        )
-    tensors = {tensor for each in modules for tensor in each.parameters()}
-    if any(_taken_by_enclosing_call(tensor, modules[0]) for tensor in tensors):
-        raise ConfigError("a module around this one is already sharded; call fully_shard from the inside out")
+    _require_shardable(modules)
+    if not isinstance(reshard_after_forward, int | None):
+        raise ConfigError("reshard_after_forward must be True, False, None or a number of ranks")
+    root = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
+    policy, ignored = mp_policy or MixedPrecisionPolicy(), set(ignored_params or ())
     init_distributed()
-    device = compute_device(tensors, on_cuda=mesh is not None and mesh.device_type == "cuda")
-    registration = Registration(
-        modules, _placement(mesh), mp_policy or MixedPrecisionPolicy(), reshard_after_forward, device
-    )
+    device = compute_device(root.parameters(), on_cuda=mesh is not None and mesh.device_type == "cuda")
+    placement = Placement.on(_as_data_mesh(mesh), reshards=True)
     home = Store(device)
     if isinstance(offload_policy, CPUOffloadPolicy):
         home = Store(torch.device("cpu"), pinned=offload_policy.pin_memory and device.type == "cuda")
-    registration.shard(set(ignored_params or ()), set(replicate_params or ()), home)
+    precision = Precision(policy.param_dtype, accumulate=policy.reduce_dtype, masters_are_visible=True)
+    replicated = set(replicate_params or ())
+    parameters = []
+    for name, tensor in _own_parameters(root, ignored):
+        if shard_placement_fn and not isinstance(shard_placement_fn(tensor), Shard | None):
+            raise ConfigError(
+                f"shard_placement_fn gives {name} a mesh of its own; call fully_shard on its module instead"
+            )
+        where = (
+            (Placement(placement.ranks, reshards=True), Store(device)) if tensor in replicated else (placement, home)
+        )
+        storage = Storage(where[0], precision.dtypes_for(tensor.dtype), where[1], where[1])
+        spec = ParameterSpec(tuple(tensor.shape), storage, _split_of(name, tensor, placement))
+        parameters.append(ShardedParameter(name, tensor, spec, trainable=tensor.requires_grad))
+    plan = UnitPlan(type(modules[0]).__name__, True, parameters, modules)
+
+    groups = ProcessGroups(placement.ranks, device)
+    coordinator = groups.coordinator()
+    check_model("fully_shard", coordinator, root, [plan], {"mp_policy": repr(policy), "mesh": repr(placement)})
+    # Nothing above has changed the model, so after an error there it is as the caller made it.
+    boxes = {_put_box_in_place(root, parameter) for parameter in parameters if parameter.spec.split}
+    values = InitialValues(root, groups, ignored=ignored, boxes=boxes, may_follow=True)
+    model = ShardedModel(TorchPlatform(root), groups, coordinator, masters_are_visible=True)
+    _take_over_inner_units(model, root)
     for each in modules:
-        each.__class__ = _sharded_class(type(each))  # type: ignore[arg-type]
-        use_whole_tensors(each)
-    registration.wrap_methods()  # those of the new class: transformers checkpoints only in its class's own forward
+        become_sharded(each)
+    (unit,) = build_units(model, [plan], values)
+    unit.policy.reshard_after_forward = None if reshard_after_forward is None else bool(reshard_after_forward)
+    Registration(unit, mesh, policy, values.initialisation)
+    follow_optimizers()
     return module
 
 
-def _taken_by_enclosing_call(tensor: nn.Parameter, module: nn.Module) -> bool:
-    link = link_of(tensor)
-    return isinstance(link, TwinParameter) and any(inner is module for inner in link.taken_from.modules())
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Treat a method other than `forward` and `generate` as part of the computation, as FSDP2's function does.
+
+    Args:
+        module: Nothing happens unless it has been through `fully_shard`.
+        method_name: The method, which then computes in the dtype of `mp_policy`.
+    """
+    if REGISTRATION in vars(module):
+        registration_of(module).watch(module, method_name)
 
 
-def _placement(mesh: DeviceMesh | None) -> Placement:
-    grid = torch.arange(dist.get_world_size(), device="cpu") if mesh is None else mesh.mesh
-    ranks = grid.flatten().tolist()
-    if grid.dim() > 2 or len(ranks) != dist.get_world_size():
-        raise ConfigError(f"mesh must be (shard) or (replicate, shard) over all {dist.get_world_size()} rank(s)")
-    if not all(torch.equal(grid, grid.sort(dim=axis).values) for axis in range(grid.dim())):
-        raise ConfigError("the ranks of mesh must ascend along each dimension")
-    return Placement(tuple(ranks), weight_shards=grid.shape[-1], reshards=True)
-
-
-@functools.cache
-def _sharded_class(plain: type[nn.Module]) -> type[nn.Module]:
-    return type(plain.__name__, (ShardedModule, plain), {"__module__": plain.__module__})
-
-
-class UnshardHandle:
-    def __init__(self, registration: Registration) -> None:
-        self._registration = registration
-
-    def wait(self) -> None:
-        self._registration.hold(wait=True)
-
-
-class ShardedModule(nn.Module):
-    """What a module gains from `fully_shard`."""
-
-    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        """Make this unit's parameters whole, until `reshard` or the end of its next forward."""
-        _registration(self).hold(wait=not async_op)
-        return UnshardHandle(_registration(self)) if async_op else None
-
-    def reshard(self) -> None:
-        _registration(self).let_go()
-
-    def set_modules_to_forward_prefetch(self, modules: Sequence[nn.Module]) -> None:
-        """Start gathering these, in this order, when this module's forward starts. It replaces the automatic choice."""
-        _registration(self).configure(forward_prefetch=list(map(_registration, modules)))
-
-    def set_modules_to_backward_prefetch(self, modules: Sequence[nn.Module]) -> None:
-        _registration(self).configure(backward_prefetch=list(map(_registration, modules)))
-
-    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        """While False, whole gradients add up on each rank, with no communication."""
-        _configure(self, recurse, gradient_sync=requires_gradient_sync)
-
-    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        """While False, gradients are reduced to shards but not averaged over replicas."""
-        _configure(self, recurse, all_reduce=requires_all_reduce)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for tensor in self.parameters():
-            shard = getattr(link_of(tensor), "shard", tensor)  # after `unshard` the module holds twins
-            shard.grad = None if set_to_none or shard.grad is None else shard.grad.zero_()
-
-    def to_empty(self, **_: object) -> NoReturn:
-        raise UsageError(
-            "fully_shard has already given meta parameters their initial values, and initialising shards would repeat "
-            "the same values on every rank; leave this out, or follow fully_shard with load_state_dict"
-        )
-
-    def register_forward_method(self, name: str) -> None:
-        """Let a method other than `forward` and `generate` compute with whole parameters."""
-        _registration(self).watch(self, name)
-
-
-def _registration(module: nn.Module) -> Registration:
-    registration: Registration | None = vars(module).get(REGISTRATION)
-    if registration is None:
-        raise ConfigError(f"fully_shard has not been called on this {type(module).__name__}")
-    return registration
-
-
-def _configure(module: nn.Module, recurse: bool, **changes: bool) -> None:
-    for registration in registrations_in([module]) if recurse else [_registration(module)]:
-        registration.configure(**changes)
-
-
-@torch.no_grad()
 def clip_grad_norm_(
     parameters: nn.Module | torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2.0
 ) -> torch.Tensor:
-    """torch's function for a model under `fully_shard`: the norm is that of the whole gradient. All ranks call it.
+    """torch's function of this name, which is right on sharded gradients as it is. All ranks call it.
 
-    Parameters that are not sharded are taken to have the same gradient on every rank.
+    Args:
+        parameters: As for torch's, or a module for all of its parameters.
+        max_norm: The gradients are scaled down if their norm exceeds it.
+        norm_type: The order of the norm, which may be infinite.
+
+    Returns:
+        The norm of the whole gradient, before clipping.
     """
-    if isinstance(parameters, nn.Module):
-        parameters = parameters.parameters()
-    tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    links = [link_of(tensor) for tensor in tensors]
-    if any(link and not isinstance(link, TwinParameter) for link in links):
-        raise UsageError("an engine clips in its own step: set gradient_clipping in its config")
-    runtime = next((link.owner for link in links if link), None)
-    if runtime is None:
-        return nn.utils.clip_grad_norm_(tensors, max_norm, norm_type)
-    runtime.barrier("clip_grad_norm_")
-    infinite = math.isinf(norm_type)
-    terms = [torch.zeros((), dtype=torch.float64, device=runtime.groups.device)]
-    gradients = []
-    for tensor, link in zip(tensors, links, strict=True):
-        if tensor.grad is not None and tensor.numel():
-            gradients.append(tensor.grad.as_subclass(torch.Tensor))
-            copies = link.owner.slots[link].buffer.placement.replicas if link else runtime.coordinator.size
-            norm = torch.linalg.vector_norm(gradients[-1], norm_type, dtype=torch.float64).to(terms[0])
-            terms.append(norm if infinite else norm**norm_type / copies)
-    mine = torch.stack(terms).max() if infinite else torch.stack(terms).sum()
-    everyone = runtime.coordinator.share(mine.cpu().view(1))
-    total: torch.Tensor = everyone.max() if infinite else everyone.sum() ** (1 / norm_type)
-    if gradients:
-        torch._foreach_mul_(gradients, float((max_norm / (total + 1e-6)).clamp(max=1.0)))
-    return total.float()
+    tensors = parameters.parameters() if isinstance(parameters, nn.Module) else parameters
+    return nn.utils.clip_grad_norm_(tensors, max_norm, norm_type)
+
+
+def _require_shardable(modules: Sequence[Any]) -> None:
+    for other in (each for each in modules if not isinstance(each, nn.Module)):
+        raise ConfigError(f"fully_shard takes torch modules, not {type(other).__name__}; give a Cell to initialize")
+    if any(isinstance(each, torch.jit.ScriptModule) for each in modules):
+        raise ConfigError("fully_shard cannot hook a TorchScript module; shard a plain module that calls it")
+    if not modules or not all(map(has_forward, modules)):
+        raise ConfigError("fully_shard needs a module with a forward, or a list of them; shard a container's members")
+    if any(REGISTRATION in vars(each) for each in modules):
+        raise ConfigError(f"fully_shard has already been called on this {type(modules[0]).__name__}")
+    handles = (sharded_parameter(tensor) for each in modules for tensor in each.parameters())
+    for unit in {parameter.unit for parameter in handles if parameter and parameter.shows_masters}:
+        if any(inner is modules[0] for outer in unit.modules for inner in outer.modules()):
+            raise ConfigError("a module around this one is already sharded; call fully_shard from the inside out")
+
+
+def _own_parameters(root: nn.Module, ignored: Set[torch.Tensor]) -> list[tuple[str, nn.Parameter]]:
+    named = ((name, tensor, sharded_parameter(tensor)) for name, tensor in root.named_parameters())
+    return [
+        (name, tensor) for name, tensor, taken in named if tensor not in ignored and not (taken and taken.shows_masters)
+    ]
+
+
+def _as_data_mesh(mesh: DeviceMesh | None) -> DeviceMesh:
+    if mesh is None:
+        return data_mesh(range(dist.get_world_size()), shard=dist.get_world_size())
+    if mesh.ndim > 2 or dist.get_rank() not in ranks_of(mesh):
+        raise ConfigError("mesh must be (shard) or (replicate, shard), and hold this rank; slice a larger one by name")
+    if not all(torch.equal(mesh.mesh, mesh.mesh.sort(dim=axis).values) for axis in range(mesh.ndim)):
+        raise ConfigError("the ranks of mesh must ascend along each dimension")
+    return data_mesh(ranks_of(mesh), shard=mesh.shape[-1])
+
+
+def _split_of(name: str, tensor: nn.Parameter, placement: Placement) -> Split | None:
+    if not isinstance(tensor, DTensor):
+        return None
+    if set(ranks_of(tensor.device_mesh)) & set(placement.ranks) != {dist.get_rank()}:
+        raise ConfigError(f"{name} is already split among ranks of this mesh; pass mesh= with only the data axes")
+    return Split.of(tensor)
+
+
+def _put_box_in_place(root: nn.Module, parameter: ShardedParameter) -> nn.Parameter:
+    """A DTensor cannot change its class, so a plain parameter takes its place, as under FSDP2."""
+    split = parameter.tensor
+    assert isinstance(split, DTensor)
+    parameter.tensor = nn.Parameter(split.to_local().detach(), split.requires_grad)
+    for table in map(parameters_of, root.modules()):
+        table.update({name: parameter.tensor for name, tensor in table.items() if tensor is split})
+    return parameter.tensor
+
+
+def _take_over_inner_units(model: ShardedModel, root: nn.Module) -> None:
+    """One scheduler then runs them all. Those on other ranks remain a model of their own."""
+    paths = {id(module): path for path, module in root.named_modules() if path}
+    for inner in dict.fromkeys(registration.model for registration in registrations_in([root])):
+        if inner.groups.ranks == model.groups.ranks:
+            inner.scheduler.release_idle()
+            for unit in inner.units:
+                registration_of(unit.modules[0]).let_go()
+                unit.name = paths.get(id(unit.modules[0]), unit.name)
+                model.add(unit)
+    for name, tensor in root.named_parameters():
+        if (parameter := sharded_parameter(tensor)) and parameter.model is model:
+            parameter.name = name

@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.load import LoadOptions, load
 from shardwise.checkpoint.save import SaveOptions, Saver
 from shardwise.checkpoint.training_state import TrainingState
-from shardwise.composable.runtime import Runtime, TwinParameter
+from shardwise.composable.optimizers import adopt
 from shardwise.errors import ConfigError, UsageError
-from shardwise.platforms.pytorch.parameter import link_of
+from shardwise.sharding.model import ShardedModel
+from shardwise.sharding.parameter import sharded_parameter
 
-_SAVERS: weakref.WeakKeyDictionary[Runtime, Saver] = weakref.WeakKeyDictionary()
+_SAVERS: weakref.WeakKeyDictionary[ShardedModel, Saver] = weakref.WeakKeyDictionary()
 
 
 def save_checkpoint(
@@ -32,7 +33,21 @@ def save_checkpoint(
     background: bool = False,
     keep_last: int | None = None,
 ) -> None:
-    """What `engine.save_checkpoint` does, for a model under `fully_shard`. All ranks call it."""
+    """Write what `engine.save_checkpoint` does, for a model under `fully_shard`. All ranks call it.
+
+    Args:
+        save_dir: The folder that holds the tags.
+        model: The whole model.
+        optimizer: Its optimizer, whose state is saved too.
+        lr_scheduler: That optimizer's scheduler.
+        tag: The name of this checkpoint's folder.
+        client_state: Values of your own, which `load_checkpoint` returns.
+        save_latest: Make this the checkpoint that is loaded by default.
+        exclude_frozen_parameters: Leave out those that are not trained.
+        node_local_storage: Each machine has a disk of its own.
+        background: Return when the state has been copied, and write it meanwhile.
+        keep_last: Remove all but this many of the tags that differ from this one only in their numbers.
+    """
     if keep_last is not None and keep_last < 1:
         raise ConfigError(f"keep_last must be at least 1, not {keep_last}")
     training = _barrier("save_checkpoint", model, optimizer, lr_scheduler)
@@ -50,7 +65,20 @@ def load_checkpoint(
     load_module_strict: bool = True,
     allow_pickle: bool = False,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-    """Returns the path and the client state, or two Nones if nothing has been saved there. All ranks call it."""
+    """Load a checkpoint of either front end, from any layout, into a model under `fully_shard`. All ranks call it.
+
+    Args:
+        load_dir: The folder that holds the tags.
+        model: The whole model.
+        optimizer: Its optimizer. Without one, only the weights are loaded.
+        lr_scheduler: That optimizer's scheduler.
+        tag: The checkpoint to load. The default is the latest.
+        load_module_strict: Raise if the checkpoint and the model do not have the same tensors.
+        allow_pickle: Load values that were pickled, which can run any code.
+
+    Returns:
+        The path and the client state, or two Nones if nothing has been saved there.
+    """
     training = _barrier("load_checkpoint", model, optimizer, lr_scheduler)
     wait_for_checkpoint(model)
     options = LoadOptions(strict=load_module_strict, progress=optimizer is not None, allow_pickle=allow_pickle)
@@ -62,21 +90,25 @@ def wait_for_checkpoint(model: nn.Module) -> None:
     _saver(model).wait()
 
 
-def _runtime(model: nn.Module) -> Runtime:
-    links = map(link_of, model.parameters()) if isinstance(model, nn.Module) else ()
-    runtime: Runtime | None = next((link.owner for link in links if isinstance(link, TwinParameter)), None)
-    if runtime is None:
+def _sharded(model: nn.Module) -> ShardedModel:
+    parameters = map(sharded_parameter, model.parameters()) if isinstance(model, nn.Module) else ()
+    sharded = next((parameter.model for parameter in parameters if parameter and parameter.shows_masters), None)
+    if sharded is None:
         raise UsageError("this needs a model that has been through fully_shard; an engine has methods of its own")
-    return runtime
+    return sharded
 
 
 def _saver(model: nn.Module) -> Saver:
-    return _SAVERS.setdefault(_runtime(model), Saver())
+    return _SAVERS.setdefault(_sharded(model), Saver(_sharded(model).groups.ranks))
 
 
 def _barrier(call: str, model: nn.Module, optimizer: Optimizer | None, scheduler: Any) -> TrainingState:
     if scheduler is not None and optimizer is None:
         raise UsageError(f"{call} needs the optimizer that lr_scheduler belongs to")
-    runtime = _runtime(model)
-    runtime.barrier(call)
-    return TrainingState(model, runtime, optimizer, scheduler)
+    sharded = _sharded(model)
+    if not sharded.groups.spans_job:
+        raise UsageError(f"{call} needs a mesh of all the job's ranks; for a sub-mesh use torch.distributed.checkpoint")
+    sharded.barrier(call)
+    if optimizer is not None:
+        adopt(optimizer)
+    return TrainingState(model, sharded, optimizer, scheduler)

@@ -1,39 +1,28 @@
-"""`state_dict` and `load_state_dict` hold whole tensors. Other tools would take one rank's shards for the model."""
-
-from collections.abc import Iterator
-from typing import Any
+"""What the state dicts of a model under `fully_shard`, and of its optimizer, hold."""
 
 import torch
-from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import Shard as ByRows
 
-from shardwise.composable.runtime import TwinParameter
-from shardwise.platforms.pytorch.parameter import link_of
-
-
-def use_whole_tensors(module: nn.Module) -> None:
-    module.register_state_dict_post_hook(_join)
-    module.register_load_state_dict_pre_hook(_cut)
+from shardwise.composable.registration import registration_of
+from shardwise.sharding.tensors.gathered import WholeCopy
+from shardwise.sharding.tensors.shards import Shard
+from shardwise.torch_internals import called_from
 
 
-def _shards(module: nn.Module, prefix: str) -> Iterator[tuple[str, TwinParameter]]:
-    for name, tensor in module.named_parameters(remove_duplicate=False):
-        if isinstance(link := link_of(tensor), TwinParameter) and tensor is link.shard:
-            yield prefix + name, link
+def entry_for(shard: Shard) -> torch.Tensor:
+    """A whole tensor on the CPU, which any one rank can save, and whose edits reach the shards. All ranks call it.
 
-
-def _join(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
-    for key, link in _shards(module, prefix):
-        value = state.get(key)
-        # With keep_vars the caller wants the parameter itself. An inner module may have joined it already.
-        if type(value) is torch.Tensor and (value.data_ptr(), value.shape) == (link.shard.data_ptr(), link.shard.shape):
-            slot = link.owner.slots[link]
-            if slot.buffer.placement.state_shards > 1:
-                link.owner.barrier(f"state_dict({link.name})")
-                link.reclaim()
-                state[key] = link.owner.full_master(slot).cpu()
-
-
-def _cut(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    for key, link in _shards(module, prefix):
-        if key in state and state[key].shape == link.shape:
-            state[key] = link.owner.slots[link].part_of(state[key]).view(link.shard.shape)
+    `torch.distributed.checkpoint` gets a DTensor instead, cut as FSDP2 cuts, so that no rank holds the whole model.
+    """
+    cut = shard.cut
+    if not cut.shape or not called_from("torch.distributed.checkpoint"):
+        return WholeCopy.gather(shard, torch.device("cpu")).view()
+    if cut.split:
+        shard.barrier("a read")
+        return cut.split.distributed(cut.gather_box(shard.read()))
+    mesh = registration_of(cut.model.units[-1].modules[0]).mesh
+    placements = [Replicate(), ByRows(0)][-mesh.ndim :]
+    rows = distribute_tensor(shard.gather(), mesh, placements, src_data_rank=None)
+    own = rows.to_local().clone()  # a view would keep the whole alive
+    return DTensor.from_local(own, mesh, placements, shape=rows.shape, stride=rows.stride())

@@ -5,74 +5,102 @@ import os
 from collections.abc import Set
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardwise.construction import meta
 from shardwise.construction.init import InitContext
 from shardwise.construction.weight_files import WeightFiles
+from shardwise.distributed.groups import ProcessGroups
 from shardwise.errors import ConfigError
-from shardwise.platforms.pytorch.parameter import link_of
+from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 
 logger = logging.getLogger(__name__)
 
 
 class InitialValues:
-    """Hands out one full parameter at a time, the same on all ranks: from files, from shards, or from rank 0."""
+    """Hands out one full parameter at a time, the same on all ranks: from files, from shards, or from the first rank.
+
+    Args:
+        model: Its meta tensors are initialised now.
+        groups: The ranks that must agree.
+        weights: Safetensors files to read from.
+        ignored: Parameters to leave alone.
+        boxes: Parameters that are only this rank's box of a larger tensor.
+        may_follow: This is one of several calls of `fully_shard`, after which the script may yet load weights.
+    """
 
     def __init__(
         self,
         model: nn.Module,
-        device: torch.device,
+        groups: ProcessGroups,
         weights: str | os.PathLike[str] | None = None,
         *,
         ignored: Set[torch.Tensor] = frozenset(),
+        boxes: Set[torch.Tensor] = frozenset(),
+        may_follow: bool = False,
     ) -> None:
         self._model = model
-        self._device = device
-        links = {link for tensor in model.parameters() if (link := link_of(tensor)) and link.tensor is tensor}
-        for owner in {link.owner for link in links}:
-            if not isinstance(owner, InitContext) and not links >= owner.slots.keys():
+        self._groups = groups
+        parameters = {parameter for parameter in map(sharded_parameter, model.parameters()) if parameter}
+        for owner in {parameter.model for parameter in parameters}:
+            if owner.masters_are_visible and not may_follow:
+                raise ConfigError("this model has been through fully_shard; train it with a loop of your own")
+            if not (isinstance(owner, InitContext) or owner.masters_are_visible or parameters >= set(owner.parameters)):
                 raise ConfigError("this model shares parameters with another that is sharded; put both in one module")
             owner.adopt_edits(allow_displaced=True)
         self._files = None if weights is None else WeightFiles(weights, model)
-        if self._files and self._files.missing and dist.get_rank() == 0:
+        if self._files and self._files.missing and torch.distributed.get_rank() == groups.ranks[0]:
             logger.warning("not in %s, and so newly initialised: %s", weights, ", ".join(self._files.missing))
         tensors = (*model.named_parameters(), *model.named_buffers())
-        if blank := {
-            name: tensor
-            for name, tensor in tensors
-            if tensor.is_meta and not (self._is_stored(tensor) or tensor in ignored)
-        }:
-            meta.initialise(model, blank, self._device)
+        blank = {name: t for name, t in tensors if t.is_meta and not (self._is_stored(t) or t in ignored)}
+        self.initialisation = meta.Initialisation(model, groups.device)
+        if blank:
+            self.initialisation = meta.initialise(model, blank, groups, boxes)
+        if not may_follow:
+            self.initialisation.refuse_unset()
 
-    def of(self, tensor: nn.Parameter) -> torch.Tensor:
-        tensor.grad = None
-        previous = link_of(tensor)
-        sharded: torch.Tensor | None = previous.owner.hand_over(previous) if previous else None
+    def of(self, parameter: ShardedParameter) -> torch.Tensor:
+        tensor = parameter.tensor
+        if previous := sharded_parameter(tensor):
+            sharded = previous.model.hand_over(previous)
+        else:
+            tensor.grad = None
         if self._files and tensor in self._files:
             if tensor.is_meta:
                 meta.replace_meta(tensor, torch.empty(0, dtype=tensor.dtype))
             return self._files.read(tensor)
-        return from_first_rank(tensor.detach(), self._device) if sharded is None else sharded
+        return sharded if previous else self._groups.broadcast(tensor.detach())
 
     def place_buffers(self, dtype: torch.dtype | None) -> None:
         for buffer in self._model.buffers():
             if self._files and buffer in self._files:
-                value = self._files.read(buffer).to(self._device, buffer.dtype, copy=True)
+                value = self._files.read(buffer).to(self._groups.device, buffer.dtype, copy=True)
             else:
-                value = from_first_rank(buffer, self._device)
+                value = self._from_first_rank(buffer)
             if buffer.is_meta:
                 meta.replace_meta(buffer, torch.empty(0, dtype=buffer.dtype))
-            buffer.data = value.to(dtype) if dtype and value.is_floating_point() else value
+            value = value.to(dtype) if dtype and value.is_floating_point() else value
+            if buffer.layout == torch.strided:
+                buffer.data = value
+            elif value is not buffer:
+                torch.utils.swap_tensors(buffer, value)
+
+    def _from_first_rank(self, buffer: torch.Tensor) -> torch.Tensor:
+        """Ranks that were seeded differently must still start from one model."""
+        if hasattr(buffer, "device_mesh"):
+            return buffer
+        if buffer.layout == torch.strided:
+            return self._groups.broadcast(buffer)
+        if buffer.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+            raise ConfigError(f"the model has a buffer of layout {buffer.layout}; use a dense, COO, CSR or CSC tensor")
+        own = buffer.to_sparse_coo().coalesce()
+        count = int(self._groups.broadcast(torch.tensor(len(own.values()))))
+        indices, values = own.indices(), own.values()
+        if count != len(values):
+            indices, values = indices.new_empty(len(indices), count), values.new_empty(count, *values.shape[1:])
+        parts = self._groups.broadcast(indices.clone()), self._groups.broadcast(values.clone())
+        shared = torch.sparse_coo_tensor(*parts, own.shape, is_coalesced=True, check_invariants=False)
+        return shared.to_sparse(layout=buffer.layout)
 
     def _is_stored(self, tensor: torch.Tensor) -> bool:
         return self._files is not None and tensor in self._files
-
-
-def from_first_rank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Ranks that were seeded differently must still start from one model."""
-    tensor = tensor.to(device).contiguous()
-    if dist.get_world_size() > 1 and tensor.numel():
-        dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
-    return tensor

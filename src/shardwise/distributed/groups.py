@@ -1,4 +1,4 @@
-"""The process groups that sharded models communicate over."""
+"""The factory of transports and coordinators, and the process groups behind them."""
 
 import itertools
 import weakref
@@ -9,54 +9,96 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from shardwise.distributed.coordinator import Coordinator, Parties
+from shardwise.distributed.coordinator import Coordinator, Registry
 from shardwise.distributed.pool import BufferPool
+from shardwise.distributed.streams import Streams
 from shardwise.distributed.threads import patient_network_threads
-from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport
+from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport, finish, own_range
+from shardwise.torch_internals import default_timeout
 
 Purpose = Literal["agree", "gather", "reduce"]
 
 
-class Connections:
+class _Connections:
     """Each purpose has a group of its own, so that a small or urgent message never queues behind a large one."""
 
     def __init__(self) -> None:
         self.groups: dict[object, tuple[dist.ProcessGroup, Iterator[int]]] = {}
         """With the tags for their messages."""
-        self.parties = Parties()
+        self.registry = Registry()
 
 
 # Two models that agreed apart could each wait for ever in a round of its own. So, like the default group itself,
-# one set of connections serves the whole job.
-_OF_JOB: "weakref.WeakKeyDictionary[Any, Connections]" = weakref.WeakKeyDictionary()
+# one set of connections serves all the models on the same ranks.
+_OF_JOB: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Connections]]" = weakref.WeakKeyDictionary()
 
 
-class Groups:
-    """One model's use of the job's connections. Another thread needs `private` ones."""
+class ProcessGroups:
+    """One model's means of reaching the other ranks of its mesh.
 
-    def __init__(self, device: torch.device, timeout: timedelta | None = None, *, private: bool = False) -> None:
-        """Without a `timeout`, that of the default process group applies."""
-        world: Any = dist.group.WORLD
+    Args:
+        ranks: All the ranks of the mesh. No other rank of the job takes part in anything here.
+        device: Where the tensors that travel lie.
+        timeout: For each wait. The default is that of the default process group.
+        private: Connect apart from the other models, as another thread must.
+    """
+
+    def __init__(
+        self, ranks: Sequence[int], device: torch.device, timeout: timedelta | None = None, *, private: bool = False
+    ) -> None:
+        self.ranks = tuple(sorted(ranks))
         self.device = device
         self.pool = BufferPool()
-        self._timeout = timeout or world._get_backend(world._device_types[0]).options._timeout
-        self._connections = Connections() if private else _OF_JOB.setdefault(world, Connections())
+        self.streams = Streams(device)
+        self.spans_job = len(self.ranks) == dist.get_world_size()
+        self._timeout = timeout or default_timeout()
+        shared = {} if private else _OF_JOB.setdefault(dist.group.WORLD, {})
+        self._connections = shared.setdefault(self.ranks, _Connections())
 
     def coordinator(self, *, enabled: bool = True) -> Coordinator:
-        everyone = self.transport("agree", [list(range(dist.get_world_size()))])
-        return Coordinator(everyone, self._connections.parties, enabled=enabled)
+        return Coordinator(self.transport("agree", [self.ranks]), self._connections.registry, enabled=enabled)
 
-    def transport(self, purpose: Purpose, teams: Sequence[Sequence[int]]) -> Transport | None:
-        """The transport of this rank's team, or None if it is alone. Collective over the job on first use."""
-        if len(teams[0]) == 1:
+    def transport(self, purpose: Purpose, groups: Sequence[Sequence[int]]) -> Transport | None:
+        """The transport of this rank's group, or None if it is alone. Collective over the mesh on first use."""
+        if len(groups[0]) == 1:
             return None
         on_cpu = purpose == "agree" or self.device.type == "cpu"
-        key = (purpose, on_cpu, tuple(map(tuple, teams)))
+        group, tags = self._connect(purpose, groups, on_cpu=on_cpu)
+        return PeerTransport(group, tags, self.pool, self._timeout) if on_cpu else CollectiveTransport(group)
+
+    def broadcast(self, tensor: torch.Tensor, source: int | None = None) -> torch.Tensor:
+        """A dense tensor as rank `source` has it, by default the first. In place if it is contiguous on the device."""
+        tensor = tensor.to(self.device).contiguous()
+        if len(self.ranks) > 1 and tensor.numel():
+            on_cpu = self.device.type == "cpu"
+            group = None if self.spans_job else self._connect("gather", [self.ranks], on_cpu=on_cpu)[0]
+            dist.broadcast(tensor.view(-1).view(torch.uint8), self.ranks[0] if source is None else source, group)
+        return tensor
+
+    def mean(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its mean over all ranks, the same to the bit on each. Collective."""
+        if (transport := self.transport("reduce", [self.ranks])) is None:
+            return tensor
+        padded = torch.nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % transport.size))
+        mean = torch.empty_like(padded)
+        finish(transport.reduce_scatter(padded, own_range(mean, transport)))
+        finish(transport.gather(mean))
+        return mean[: tensor.numel()].view(tensor.shape)
+
+    def _connect(
+        self, purpose: Purpose, groups: Sequence[Sequence[int]], *, on_cpu: bool
+    ) -> tuple[dist.ProcessGroup, Iterator[int]]:
+        members = [sorted(ranks) for ranks in groups]
+        key = (purpose, on_cpu, tuple(map(tuple, members)))
         if key not in self._connections.groups:
             # Connecting must not be cut short by a timeout that was chosen to catch stalls.
             timeout = max(self._timeout, timedelta(minutes=2)) if on_cpu else self._timeout
+            backend = "gloo" if on_cpu else None
             with patient_network_threads():
-                group, _ = dist.new_subgroups_by_enumeration(teams, timeout, "gloo" if on_cpu else None)
+                if self.spans_job:
+                    group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
+                else:
+                    own = next(ranks for ranks in members if dist.get_rank() in ranks)
+                    group = dist.new_group(own, timeout, backend, use_local_synchronization=True)
             self._connections.groups[key] = group, itertools.count()
-        group, tags = self._connections.groups[key]
-        return PeerTransport(group, tags, self.pool, self._timeout) if on_cpu else CollectiveTransport(group)
+        return self._connections.groups[key]

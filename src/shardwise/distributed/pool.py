@@ -3,6 +3,7 @@
 import torch
 
 from shardwise.distributed.heap import release_freed_pages
+from shardwise.torch_internals import has_views
 
 
 class BufferPool:
@@ -45,9 +46,3 @@ class BufferPool:
         self._idle.clear()
         release_freed_pages()
         self._idle_bytes = 0
-
-
-def has_views(buffer: torch.Tensor) -> bool:
-    storage = buffer.untyped_storage()
-    owners = 2  # the buffer, and the storage object
-    return bool(torch._C._storage_Use_Count(storage._cdata) > owners)

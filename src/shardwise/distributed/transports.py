@@ -4,7 +4,7 @@ Each operation is a generator, a `Transfer`: it starts messages, yields while th
 """
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Protocol
 
@@ -34,6 +34,9 @@ class Transport(Protocol):
     def gather(self, full: torch.Tensor) -> Transfer:
         """Fill the other ranks' ranges of `full`. Yields exactly once."""
 
+    def gather_parts(self, full: torch.Tensor, parts: Mapping[int, slice]) -> Transfer:
+        """Like `gather`, where `parts` gives the range of each rank of the job that holds any."""
+
     def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
         """Write the mean over ranks of this rank's range to `mean`. `full` is only read."""
 
@@ -59,6 +62,10 @@ class PeerTransport:
         ranges = full.view(self.size, -1)
         yield from self._swap([ranges[self.index]] * len(self._peers), [ranges[peer] for peer in self._peers])
 
+    def gather_parts(self, full: torch.Tensor, parts: Mapping[int, slice]) -> Transfer:
+        ranges = [full[parts.get(rank, slice(0))].view(torch.uint8) for rank in self._ranks]
+        yield from self._swap([ranges[self.index]] * len(self._peers), [ranges[peer] for peer in self._peers])
+
     def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
         ranges = full.view(self.size, -1)
         spares = [self._pool.take(mean.numel(), full.dtype, full.device) for _ in self._peers[1:]]
@@ -73,8 +80,10 @@ class PeerTransport:
         messages = []
         try:
             for peer, sent, received in zip(self._peers, outgoing, incoming, strict=True):
-                messages.append((peer, self._group.recv([received], peer, tag)))
-                messages.append((peer, self._group.send([sent], peer, tag)))
+                if received.numel():
+                    messages.append((peer, self._group.recv([received], peer, tag)))
+                if sent.numel():
+                    messages.append((peer, self._group.send([sent], peer, tag)))
         except RuntimeError as error:
             raise self._lost(peer, error) from None
         yield
@@ -119,6 +128,15 @@ class CollectiveTransport:
         work = _all_gather(full, own_range(full, self), self._group, async_op=True)
         yield
         work.wait()
+
+    def gather_parts(self, full: torch.Tensor, parts: Mapping[int, slice]) -> Transfer:
+        works = [
+            dist.broadcast(full[part].view(torch.uint8), rank, self._group, async_op=True)
+            for rank, part in parts.items()
+        ]
+        yield
+        for work in works:
+            work.wait()
 
     def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
         # In fp16, dividing before the sum underflows and dividing after it overflows. Do half of each.

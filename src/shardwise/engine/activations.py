@@ -13,7 +13,8 @@ from shardwise.config.reading import ConfigSource, read_config
 from shardwise.config.schema import ActivationCheckpointing, Config
 from shardwise.config.validation import review_config
 from shardwise.errors import ConfigError
-from shardwise.platforms.interface import Platform
+from shardwise.platforms.pytorch.platform import has_forward
+from shardwise.sharding.platform import Platform
 
 T = TypeVar("T")
 
@@ -118,7 +119,6 @@ def _blocks(model: nn.Module) -> dict[nn.Module, None]:
     def is_block(module: nn.Module) -> bool:
         # A second run would update running statistics twice.
         keeps_statistics = any(getattr(inner, "track_running_stats", False) for inner in module.modules())
-        runs = type(module).forward is not nn.Module.forward
-        return module in members and runs and bool(list(module.children())) and not keeps_statistics
+        return module in members and has_forward(module) and bool(list(module.children())) and not keeps_statistics
 
     return dict.fromkeys(_outermost(model, is_block))

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -15,9 +15,11 @@ from shardwise.errors import UsageError
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.optim.window import StepStatistics
 from shardwise.platforms.interface import Framework
-from shardwise.platforms.pytorch import graph
-from shardwise.sharding.executor import Sync
+from shardwise.sharding.driver import Driver
 from shardwise.sharding.model import ShardedModel
+from shardwise.sharding.parameter import ShardedParameter
+from shardwise.sharding.unit import Sync
+from shardwise.torch_internals import announcement, announcing
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +38,15 @@ class _Scaling:
     weighted: bool = False
 
 
-class BackwardDriver:
+class BackwardDriver(Driver):
     def __init__(self, model: ShardedModel, optimizer: ShardedOptimizer, config: Config, accumulation: int) -> None:
+        super().__init__(model)
         self.optimizer = optimizer
         self.in_no_sync = False
         self.boundary_override: bool | None = None if config.managed_gradient_accumulation else True
         self.usual_weight: float | None = None
         """Weights count relative to this, so that they do not eat into the range of fp16. The same on all ranks."""
-        self._model = model
+        self.in_join = self.has_joined = False
         self._framework = cast(Framework, model.platform)
         self._accumulation = accumulation
         self._within_window = Sync.SHARDS if config.zero_optimization.stage >= 2 else Sync.NONE
@@ -83,14 +86,46 @@ class BackwardDriver:
         if self.usual_weight and totals.mean_share:
             self.usual_weight *= _nearest_power_of_two(totals.mean_share * self._accumulation)
 
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[None]:
+        self.in_join = True
+        try:
+            yield
+        finally:
+            self.in_join = self.has_joined = False
+
+    def run_out_of_data(self) -> None:
+        self.has_joined = True
+        self._model.gradients.send()
+
+    def trains(self, parameter: ShardedParameter) -> bool:
+        return self.optimizer.shards.holds(parameter)
+
+    @property
+    def unscaling_is_collective(self) -> bool:
+        """What the mean must be divided by then depends on the other ranks' windows."""
+        return self.usual_weight is not None or self.in_join
+
+    def unscaling(self) -> float:
+        totals = self.optimizer.measure(norm=False, joined=self.has_joined) if self.unscaling_is_collective else None
+        return self.optimizer.unscaling(totals.divisor if totals else 1.0)
+
+    def may_drop_gradients(self) -> bool:
+        """As with `zero_grad`, what `engine.step` has accepted into the window is the engine's."""
+        return self.optimizer.window.awaiting_step
+
+    def gradient_assigned(self) -> None:
+        self.optimizer.window.awaiting_step = True
+
     def backward_started(self) -> None:
         reach = Sync.REPLICAS if self.at_boundary and not self.in_no_sync else self._within_window
-        self._model.executor.sync = [reach] * len(self._model.units)
+        for unit in self._model.units:
+            unit.sync = reach
         self._uninvited = None
 
     def gradient_factor(self) -> float:
         """Gradients also arrive from a bare `loss.backward()`, and from another engine's backward."""
-        scaling: _Scaling | None = graph.announcement()
+        scaling: _Scaling | None = announcement()
         if scaling and scaling.driver is self:
             return 1.0
         self._uninvited = scaling or _Scaling(None, 1 / self._accumulation)
@@ -128,7 +163,8 @@ class BackwardDriver:
             value = _require_loss(framework.to_torch(loss), "forward_backward")
             for context in (self._model.timeline.phase("backward"), around(), framework.backward()):
                 backward.enter_context(context)
-            backward.enter_context(graph.announcing(scaling))
+            backward.enter_context(announcing(scaling))
+            self._count(scaling)
             if not scaling.share:  # a mean over no tokens is NaN, and must count for nothing
                 return None
             self.optimizer.window.add_loss(value, scaling.share)
@@ -137,7 +173,6 @@ class BackwardDriver:
 
         with contextlib.ExitStack() as backward:
             framework.differentiate(scaled_loss, retain_graph=retain_graph)
-        self._count(scaling)
 
     def _count(self, scaling: _Scaling) -> None:
         window = self.optimizer.window

@@ -33,7 +33,7 @@ class Checkpoints:
     def __init__(self, sharded: ShardedModel, config: Config) -> None:
         self._sharded = sharded
         self._config = config
-        self.saver = Saver(timedelta(seconds=config.shardwise.timeout_seconds))
+        self.saver = Saver(sharded.groups.ranks, timedelta(seconds=config.shardwise.timeout_seconds))
         if config.shardwise.background_save:
             self.saver.connect()
 
@@ -47,10 +47,8 @@ class Checkpoints:
         save_latest: bool,
         exclude_frozen: bool,
     ) -> None:
-        config, sharded = self._config, self._sharded
+        config = self._config
         training, driver = self._barrier(engine, "save_checkpoint")
-        used = torch.tensor([slot.index in slot.buffer.gradients.used for slot in training.names], device="cpu")
-        anywhere = sharded.coordinator.share(used).any(dim=0).tolist() if len(used) else []
         options = SaveOptions(
             save_latest=bool(save_latest),
             exclude_frozen=bool(exclude_frozen),
@@ -67,7 +65,7 @@ class Checkpoints:
             progress.records_of(engine, driver),
             stage=config.zero_optimization.stage,
             step=engine.global_steps,
-            with_gradients={name for name, has_one in zip(training.names.values(), anywhere, strict=True) if has_one},
+            with_gradients={name for parameter, name in training.names.items() if parameter.has_gradient},
         )
 
     def load(
@@ -85,7 +83,7 @@ class Checkpoints:
             changes = list(progress.plan_counters(engine, checkpoint, rank)) if options.progress else []
             if driver:  # gradients so far are those of other weights
                 changes += [
-                    self._sharded.clear_gradients,
+                    self._sharded.gradients.clear,
                     functools.partial(setattr, driver.optimizer, "window", Window()),
                 ]
             if driver and options.optimizer:
@@ -117,5 +115,5 @@ class Checkpoints:
         precision = Precision.from_config(self._config, engine.device)
         moments = (precision.moments or torch.float32) if precision.half_masters else None
         return TrainingState(
-            module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, engine.optimizer.rows, moments
+            module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, engine.optimizer.shards, moments
         ), driver

@@ -13,6 +13,7 @@ from shardwise.platforms.pytorch import graph
 from shardwise.precision import cpu_matmul
 from shardwise.precision.casting import ChosenInputs
 from shardwise.precision.policy import Precision, kept_in_fp32
+from shardwise.torch_internals import next_node_number
 
 
 class Compute:
@@ -26,15 +27,15 @@ class Compute:
     ) -> None:
         model = platform.module
         self._platform = platform
-        self.kept_in_fp32 = kept_in_fp32(model, config, precision.half)
+        self.kept_in_fp32 = kept_in_fp32(model, config, precision.compute)
         self._precision = precision
         self._device = device
         self._cast_all = config.fp16.auto_cast or config.bf16.auto_cast
         self._chosen = ChosenInputs(inputs_to_half, model.forward) if inputs_to_half else None
         dtypes = {tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()}
-        self._input_dtype = precision.half or (next(iter(dtypes)) if len(dtypes) == 1 else None)
+        self._input_dtype = precision.compute or (next(iter(dtypes)) if len(dtypes) == 1 else None)
         halves = dtypes & {torch.float16, torch.bfloat16}
-        half = precision.autocast or precision.half or (halves.pop() if len(halves) == 1 else None)
+        half = precision.autocast or precision.compute or (halves.pop() if len(halves) == 1 else None)
         wanted = config.shardwise.cpu_fp32_matmul
         on = half and device.type == "cpu" and (cpu_matmul.cpu_is_slow_in(half) if wanted == "auto" else wanted)
         self._multiplied_in_fp32 = half if on else None
@@ -64,13 +65,13 @@ class Compute:
         return cpu_matmul.fp32_matmul(dtype) if dtype else contextlib.nullcontext()
 
     def _in_fp32(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        assert self._precision.half
+        assert self._precision.compute
         cast = self._platform.cast
-        return cast(forward(*cast(args, torch.float32), **cast(kwargs, torch.float32)), self._precision.half)
+        return cast(forward(*cast(args, torch.float32), **cast(kwargs, torch.float32)), self._precision.compute)
 
     def _with_fp32_matmul(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self._multiplied_in_fp32
-        first_number = graph.next_node_number()
+        first_number = next_node_number()
         with self.matmul():
             output = method(*args, **kwargs)
         for entry in graph.nodes_behind(output, first_number):

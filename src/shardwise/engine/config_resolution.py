@@ -1,7 +1,7 @@
 """Settle a config with what only the running script knows."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,19 +13,24 @@ from shardwise.config.auto import Caller, fill_auto
 from shardwise.config.reading import without_lines
 from shardwise.config.schema import Config
 from shardwise.config.validation import review_config
+from shardwise.distributed.mesh import mesh_for_stage
 from shardwise.errors import ConfigError
-from shardwise.sharding.layout import placement_for
 
 
 def settle_config(
-    raw: Mapping[str, Any], model: nn.Module, optimizer: Optimizer | None, scheduler: object, auto: Mapping[str, Any]
+    raw: Mapping[str, Any],
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    scheduler: object,
+    auto: Mapping[str, Any],
+    ranks: Sequence[int],
 ) -> tuple[dict[str, Any], Config]:
     """The config as written but with "auto" filled in, and as typed settings."""
     if not isinstance(auto, Mapping):
         raise ConfigError(f'auto must be a dict of values for the keys that are "auto", not {type(auto).__name__}')
     caller = Caller(
         supplied=auto,
-        world_size=dist.get_world_size(),
+        world_size=len(ranks),
         hidden_size=hidden_size(getattr(model, "config", None)),
         dtype=_main_dtype(model),
         optimizer_groups=[_plain(group) for group in optimizer.param_groups] if optimizer else None,
@@ -33,13 +38,13 @@ def settle_config(
     )
     review = review_config(raw, caller)
     with review.collecting():
-        placement_for(review.config.zero_optimization, dist.get_world_size())
+        mesh_for_stage(review.config.zero_optimization, ranks)
     if (options := review.config.compile.options) is not None:
         try:
             torch.compile(lambda: None, **options)
         except Exception as error:  # torch has a class of its own for a wrong backend
             review.findings.add("error", "compile", str(error).strip().partition("\n")[0])
-    config = review.accept(quiet=dist.get_rank() != 0)
+    config = review.accept(quiet=dist.get_rank() != ranks[0])
     return without_lines(fill_auto(raw, review.resolved)), config
 
 

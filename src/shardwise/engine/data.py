@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from shardwise.errors import ConfigError
@@ -36,11 +37,17 @@ class EpochLoader(DataLoader[Any]):
     generator: torch.Generator
 
     def __init__(
-        self, dataset: Dataset[Any], batch_size: int, collate_fn: Callable[..., Any] | None, *, drop_last: bool
+        self,
+        dataset: Dataset[Any],
+        batch_size: int,
+        collate_fn: Callable[..., Any] | None,
+        ranks: Sequence[int],
+        *,
+        drop_last: bool,
     ) -> None:
         if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__getitem__"):
             raise ConfigError(f"training_data must be indexable; for a {type(dataset).__name__}, use your own loader")
-        sampler = _ResumableSampler(dataset, drop_last=drop_last)
+        sampler = _ResumableSampler(dataset, len(ranks), ranks.index(dist.get_rank()), drop_last=drop_last)
         # Without a generator of its own, a pass draws from the global one, and a resumed pass would draw again.
         super().__init__(
             dataset,

@@ -7,7 +7,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import nn
@@ -26,8 +26,11 @@ from shardwise.engine.reports import Reports
 from shardwise.errors import UsageError
 from shardwise.optim.sharded import FLUSH, STEP, ShardedOptimizer
 from shardwise.platforms.choice import as_module
+from shardwise.platforms.interface import Framework
+from shardwise.sharding.driver import Untrained
 from shardwise.sharding.model import ShardedModel
 from shardwise.state.dicts import full_state_dict
+from shardwise.torch_internals import children_of
 
 T = TypeVar("T")
 
@@ -68,7 +71,7 @@ class Engine(nn.Module):
         self._reports = Reports(config, sharded)
         self._checkpoints = Checkpoints(sharded, config)
         self._step_applied = False
-        sharded.driver, sharded.optimizer = self._driver, optimizer
+        sharded.driver, sharded.optimizer = self._driver or sharded.driver, self.basic_optimizer
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -78,6 +81,9 @@ class Engine(nn.Module):
         if inspect.ismethod(inspect.unwrap(value, stop=inspect.ismethod) if callable(value) else value):
             return functools.wraps(value)(functools.partial(self._run_method, value))
         return value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise UsageError("an engine cannot be copied; copy.deepcopy(engine.module) gives a plain copy of its model")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._sharded.check_open()
@@ -150,15 +156,17 @@ class Engine(nn.Module):
         if not self._settings.shardwise.rank_agreement:
             raise UsageError("join needs shardwise.rank_agreement")
         backwards_before = self._driver.backward_count if self._driver else 0
-        yield
-        trained = self._driver is not None and self._driver.backward_count > backwards_before
-        if self._driver:
-            self._sharded.send_gradients()
-        while (call := self._sharded.executor.barrier(Call(Level.JOINED, "the end of join"))).level != Level.JOINED:
-            if call.name == FIRST_WEIGHT:
-                self._training().agree_on_usual_weight(None)
-            else:
-                self._finish_window(short=call.name == FLUSH, joined=True)
+        with self._driver.joining() if self._driver else contextlib.nullcontext():
+            yield
+            trained = self._driver is not None and self._driver.backward_count > backwards_before
+            if self._driver:
+                self._driver.run_out_of_data()
+            while (call := self._sharded.executor.barrier(Call(Level.JOINED, "the end of join"))).level != Level.JOINED:
+                if call.name == FIRST_WEIGHT:
+                    self._training().agree_on_usual_weight(None)
+                else:
+                    self._finish_window(short=call.name == FLUSH, joined=True)
+        self._sharded.edits.compare()
         if any(self._sharded.coordinator.share_json(trained)):  # an evaluation leaves a half-full window as it is
             self._finish_window(short=True, joined=True)
 
@@ -279,16 +287,16 @@ class Engine(nn.Module):
         """Run `torch.compile` on the model, or at stage 3 on each unit between its gathers."""
         if args:
             kwargs["backend"] = args[0]
-        self._sharded.platform.compile({**kwargs, **(compile_kwargs or {})})
+        cast(Framework, self._sharded.platform).compile({**kwargs, **(compile_kwargs or {})})
 
     def destroy(self) -> None:
         """Free gradients and optimizer state. The model keeps its weights and can still run forward."""
         self._reports.close()
-        self._sharded.clear_gradients()
+        self._sharded.gradients.clear()
         self._sharded.groups.pool.clear()
         if self.optimizer:
             self.optimizer.state.clear()
-        self._driver = self._sharded.driver = None
+        self._driver, self._sharded.driver = None, Untrained(self._sharded)
         self.wait_for_checkpoint()
 
     def _training(self) -> BackwardDriver:
@@ -329,4 +337,4 @@ class Engine(nn.Module):
 
 def _look_at_module(engine: Engine, *_: object) -> None:
     """What `train`, `parameters` and `state_dict` reach. A mirror is outdated once its model replaces a buffer."""
-    engine._modules["module"] = as_module(engine.module)
+    children_of(engine)["module"] = as_module(engine.module)

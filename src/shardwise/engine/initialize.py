@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
@@ -13,9 +14,12 @@ from torch.utils.data import DataLoader, Dataset
 from shardwise.config.batch import solve_batch_sizes
 from shardwise.config.reading import ConfigSource, read_config
 from shardwise.config.schema import Config
+from shardwise.construction.builder import build_units, check_model
 from shardwise.construction.initial_values import InitialValues
-from shardwise.distributed.groups import Groups
-from shardwise.distributed.sameness import require_same
+from shardwise.construction.specs import specs_for
+from shardwise.distributed.coordinator import Call, Level
+from shardwise.distributed.groups import ProcessGroups
+from shardwise.distributed.mesh import mesh_for_stage
 from shardwise.distributed.startup import compute_device, init_distributed
 from shardwise.engine.activations import Recomputation
 from shardwise.engine.compute import Compute
@@ -24,16 +28,17 @@ from shardwise.engine.data import EpochLoader
 from shardwise.engine.engine import Engine
 from shardwise.engine.optimizers import choose_optimizer, choose_rule, choose_scheduler, trained_parameters
 from shardwise.engine.reports import prepare_reports
-from shardwise.engine.shard import shard_model, storage_for, with_offload
 from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.sharded import ShardedOptimizer
+from shardwise.optim.shards import OptimizerShards
 from shardwise.platforms.choice import platform_for
-from shardwise.platforms.pytorch.platform import model_facts
 from shardwise.precision.loss_scaler import LossScaler
-from shardwise.precision.policy import Precision
-from shardwise.sharding.layout import placement_for
+from shardwise.precision.policy import Precision, dtype_named
+from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.partition import plan_units
+from shardwise.sharding.scheduler import Budgets
+from shardwise.timeline import Timeline
 
 _MONITORS = {"tensorboard", "csv_monitor", "wandb"}  # some scripts switch them on for rank 0 only
 
@@ -57,11 +62,28 @@ def initialize(
     inputs_to_half: Sequence[int | str] | None = None,
     weights: str | os.PathLike[str] | None = None,
 ) -> tuple[Engine, ShardedOptimizer | None, DataLoader[Any] | None, Any]:
-    """Takes DeepSpeed's arguments and returns (engine, optimizer, data loader, scheduler). All ranks call it.
+    """Shard a model as a DeepSpeed config asks, and return what trains it. All ranks call it.
 
-    `auto` has values for keys that the config leaves "auto", such as `{"lr": 1e-4, "total_num_steps": 1000}`.
-    `inputs_to_half` names the positions and keywords of `forward` to cast to the model's dtype.
-    `weights` is a safetensors file, or a folder of them, from which each rank reads only its shards.
+    Args:
+        args: A namespace whose `deepspeed_config` names the config, if `config` does not.
+        model: A torch module or a MindSpore Cell. It is changed in place, and starts from rank 0's weights.
+        optimizer: A torch optimizer, or a function from parameters to one. The default is the config's.
+        model_parameters: The parameters or groups for an optimizer that is made here. The default is all.
+        training_data: An indexable data set, to be dealt out to the ranks.
+        lr_scheduler: A scheduler, or a function from the optimizer to one. The default is the config's.
+        distributed_port: For starting torch.distributed, if the environment names no port.
+        mpu: DeepSpeed's description of model parallelism, which is refused.
+        dist_init_required: If False, torch.distributed must have been started.
+        collate_fn: Makes a batch from samples of `training_data`.
+        config: A dict, a path, or JSON in base64.
+        mesh_param: DeepSpeed's sizes for sequence parallelism, which are refused.
+        config_params: Another name for `config`.
+        auto: Values for keys that the config leaves "auto", such as `{"lr": 1e-4, "total_num_steps": 1000}`.
+        inputs_to_half: The positions and keywords of `forward` to cast to the model's dtype.
+        weights: A safetensors file, or a folder of them, from which each rank reads only its shards.
+
+    Returns:
+        The engine, and its optimizer, data loader and scheduler, each of which may be None.
     """
     platform = None if isinstance(model, Engine) else platform_for(model)
     if platform is None:
@@ -74,9 +96,10 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     if optimizer is not None:  # a factory runs first, since "auto" may depend on what it makes
         optimizer = choose_optimizer(optimizer, model_parameters, model, Config())
-    raw_config, settings = settle_config(raw_config, model, optimizer, lr_scheduler, auto or {})
-    batch = solve_batch_sizes(settings, dist.get_world_size())
-    placement = placement_for(settings.zero_optimization, dist.get_world_size())
+    data_ranks = range(dist.get_world_size())
+    raw_config, settings = settle_config(raw_config, model, optimizer, lr_scheduler, auto or {}, data_ranks)
+    zero, batch = settings.zero_optimization, solve_batch_sizes(settings, len(data_ranks))
+    mesh = mesh_for_stage(zero, data_ranks)
     device = compute_device(model.parameters())
     settings = platform.admit(settings, device)
     precision = Precision.from_config(settings, device)
@@ -86,34 +109,46 @@ def initialize(
     loader = None
     if training_data is not None:
         collate = collate_fn or platform.collate
-        loader = EpochLoader(training_data, batch.micro, collate, drop_last=settings.dataloader_drop_last)
+        loader = EpochLoader(training_data, batch.micro, collate, data_ranks, drop_last=settings.dataloader_drop_last)
 
     inner = choose_optimizer(optimizer, model_parameters, model, settings)
     trained = trained_parameters(inner, model) if inner else set()
     scheduler = choose_scheduler(lr_scheduler, inner, settings)
-    root, parameters = platform.describe(lambda tensor: id(tensor) in trained)
-    plans = plan_units(root, placement, settings.zero_optimization)
-    offload = OffloadPlan(settings.zero_optimization, device)
-    storage = with_offload(
-        plans, {p: storage_for(p, precision, compute.kept_in_fp32, device) for p in parameters}, offload
-    )
-    rule = choose_rule(inner, storage, placement, offload, precision, settings) if inner else None
+    groups = ProcessGroups(data_ranks, device, timedelta(seconds=settings.shardwise.timeout_seconds))
+    offload = OffloadPlan(zero, groups.streams)
+    specs = specs_for(model, trained, mesh, zero, precision, compute.kept_in_fp32, offload)
+    plans = plan_units(platform.describe(specs, trained), zero)
+    rule = choose_rule(inner, specs, offload, precision, settings) if inner else None
 
-    groups = Groups(device, timedelta(seconds=settings.shardwise.timeout_seconds))
     coordinator = groups.coordinator(enabled=settings.shardwise.rank_agreement)
-    require_same("config", dict(_config_facts(settings.model_dump(exclude=_MONITORS), "")))
-    require_same("model", {**model_facts(model, parameters), "optimizer": type(inner).__name__})
+    groups.coordinator().wait(Call(Level.COLLECTIVE, "initialize"))  # whatever each rank's config says of agreement
+    coordinator.require_same("config", dict(_config_facts(settings.model_dump(exclude=_MONITORS), "")))
+    check_model("initialize", coordinator, model, plans, {"optimizer": type(inner).__name__})
+    check_disk = functools.partial(offload.check, coordinator.share_json)
     offload.try_out(coordinator.share_json)
 
     # Nothing above has changed the model, so after an error there it is as the caller made it.
-    values = InitialValues(model, device, weights)
-    sharded = shard_model(platform, plans, storage, offload, settings, groups, coordinator, values)
+    values = InitialValues(model, groups, weights)
+    budgets = Budgets(
+        int(zero.stage3_prefetch_bucket_size), int(zero.stage3_max_live_parameters), int(zero.stage3_max_reuse_distance)
+    )
+    settle = torch.get_device_module(device).synchronize if settings.wall_clock_breakdown else None
+    timeline = Timeline(platform.profiler_range, settle)
+    sharded = ShardedModel(platform, groups, coordinator, budgets=budgets, timeline=timeline)
+    build_units(
+        sharded, plans, values, buffer_dtype=dtype_named(settings.data_types.buffer_dtype), after_unit=check_disk
+    )
+    if zero.stage == 3:
+        platform.watch_generation()
     compute.install()
     recomputation.install(model, platform)
     outer = None
     if inner and rule:
         scaler = LossScaler.from_config(settings.fp16) if precision.needs_loss_scaling else LossScaler()
-        outer = ShardedOptimizer(inner, sharded, rule, offload, scaler, settings)
+        choose_again = functools.partial(choose_rule, inner, specs, offload, precision, settings)
+        outer = ShardedOptimizer(
+            inner, sharded, OptimizerShards(inner, sharded, choose_again, rule), offload, scaler, settings
+        )
         platform.wrap(model, "zero_grad", functools.partial(_zero_grad, outer))
     engine = Engine(given, sharded, outer, compute, raw_config, settings, batch)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader

@@ -16,8 +16,8 @@ from shardwise.optim.requirements import is_elementwise, require_usable
 from shardwise.optim.rules import Fused, Rule, choose_algorithm
 from shardwise.optim.whole import WholeStep
 from shardwise.precision.policy import Precision
-from shardwise.sharding.layout import Placement
-from shardwise.sharding.storage import Storage
+from shardwise.sharding.parameter import sharded_parameter
+from shardwise.sharding.spec import ParameterSpec
 
 
 def choose_optimizer(
@@ -49,35 +49,35 @@ def choose_scheduler(given: Any, optimizer: Optimizer | None, config: Config) ->
     return build_scheduler(config.scheduler, optimizer) if config.scheduler else None
 
 
-def trained_parameters(optimizer: Optimizer, model: nn.Module) -> set[int]:
-    """By `id`."""
+def trained_parameters(optimizer: Optimizer, model: nn.Module) -> set[torch.Tensor]:
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     known = set(map(id, model.parameters()))
     if strangers := [list(tensor.shape) for tensor in tensors if id(tensor) not in known]:
         raise ConfigError(
             f"the optimizer holds {len(strangers)} tensor(s) that are not parameters of the model, the first of shape "
-            f"{strangers[0]}; register them on the model, and give each engine a new optimizer"
+            f"{strangers[0]}; register them on the model"
         )
     if len(set(map(id, tensors))) < len(tensors):
         raise ConfigError("the optimizer holds a parameter twice; list a tied weight once")
-    return {id(tensor) for tensor in tensors if tensor.requires_grad}
+    return {tensor for tensor in tensors if tensor.requires_grad}
 
 
 def choose_rule(
     optimizer: Optimizer,
-    storage: Mapping[Any, Storage],
-    placement: Placement,
+    specs: Mapping[torch.Tensor, ParameterSpec],
     offload: OffloadPlan,
     precision: Precision,
     config: Config,
 ) -> Rule:
-    trained = [kept for kept in storage.values() if kept.trainable]
-    dtypes = {dtype for kept in trained for dtype in (kept.compute, kept.master, kept.gradient)}
+    held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    trained = [specs[t].storage for t in held if t.requires_grad or ((p := sharded_parameter(t)) and p.trainable)]
+    dtypes = {dtype for kept in trained for dtype in (kept.dtypes.compute, kept.dtypes.master, kept.dtypes.gradient)}
     devices = {kept.state_store.device for kept in trained}
-    sharded = placement.state_shards > 1
+    shards = max((spec.storage.placement.state_shards for spec in specs.values()), default=1)
+    sharded = shards > 1
     if algorithm := choose_algorithm(optimizer, devices, dtypes, wanted=config.shardwise.fused_step):
         fused = Fused(optimizer, algorithm, precision.moments or torch.float32, offload.pipeline)
-        return FusedStep(optimizer, fused, sharded=sharded)
+        return FusedStep(optimizer, fused)
     if precision.half_masters:
         raise ConfigError(
             f"half-precision master weights need the fused step, which {type(optimizer).__name__} lacks here"
@@ -87,5 +87,5 @@ def choose_rule(
     batch_size = offload.pipeline.chunk_size
     require_usable(optimizer, offload.state.device, in_parts=sharded or batch_size is not None)
     if not sharded or is_elementwise(optimizer):
-        return OwnStep(optimizer, batch_size, sharded=sharded)
-    return WholeStep(optimizer, batch_size, placement.state_shards, offload.on_device.device)
+        return OwnStep(optimizer, batch_size)
+    return WholeStep(optimizer, batch_size, shards, offload.on_device.device)

@@ -9,12 +9,11 @@ import torch
 
 from shardwise.checkpoint.load_model import Change, stored_names, warn_once
 from shardwise.checkpoint.stored import Checkpoint, StoredTensor
-from shardwise.checkpoint.training_state import TrainingState, first_element
+from shardwise.checkpoint.training_state import TrainingState
 from shardwise.engine.backward import BackwardDriver
 from shardwise.engine.data import EpochLoader
-from shardwise.offload.disk import evict
 from shardwise.optim.window import Window
-from shardwise.sharding.model import Slot
+from shardwise.sharding.parameter import ShardedParameter
 
 if TYPE_CHECKING:
     from shardwise.engine.engine import Engine
@@ -79,10 +78,10 @@ def plan_updates(
     if saved := checkpoint.record("window", rank):
         window, factor = _continued_window(engine, checkpoint, saved)
         yield functools.partial(setattr, optimizer, "window", window)
-        for slot, name in stored_names(training, checkpoint).items() if factor else ():
-            if slot.parameter.trainable and (gradient := checkpoint.gradients.get(name)):
-                gradient.check(first_element(slot), slot.master().numel())
-                yield functools.partial(_read_gradient, slot, gradient, factor * scale / saved["loss_scale"])
+        for parameter, name in stored_names(training, checkpoint).items() if factor else ():
+            if parameter.trainable and (gradient := checkpoint.gradients.get(name)):
+                gradient.check(parameter.state_cut().own.start, parameter.master().numel())
+                yield functools.partial(_read_gradient, parameter, gradient, factor * scale / saved["loss_scale"])
 
 
 def _continued_window(engine: "Engine", checkpoint: Checkpoint, saved: dict[str, Any]) -> tuple[Window, float]:
@@ -117,11 +116,8 @@ def _continued_window(engine: "Engine", checkpoint: Checkpoint, saved: dict[str,
     ), factor
 
 
-def _read_gradient(slot: Slot, stored: StoredTensor, factor: float) -> None:
-    slot.buffer.gradients.mark_used(slot.index)
-    slot.buffer.gradients.wait_until_parked()
-    gradient = slot.gradient()
-    assert gradient is not None
-    wide = torch.empty_like(gradient, dtype=torch.promote_types(gradient.dtype, torch.float32))
-    stored.read_into(wide, first_element(slot))
-    evict(gradient.copy_(wide.mul_(factor)))
+def _read_gradient(parameter: ShardedParameter, stored: StoredTensor, factor: float) -> None:
+    master = parameter.master()
+    wide = master.new_empty(master.numel(), dtype=torch.promote_types(master.dtype, torch.float32))
+    stored.read_into(wide, parameter.state_cut().own.start)
+    parameter.buffer.gradients.add_reduced(parameter.index, wide.mul_(factor))

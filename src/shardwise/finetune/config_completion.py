@@ -12,10 +12,10 @@ from shardwise.config.auto import ACCUMULATION, BATCH_KEYS, MICRO, TOTAL, Caller
 from shardwise.config.batch import solve_batch_sizes
 from shardwise.config.schema import Config, NamedWithParams
 from shardwise.config.validation import review_config
+from shardwise.distributed.mesh import mesh_for_stage
 from shardwise.errors import ConfigError
 from shardwise.finetune.job import Options, Plan
 from shardwise.optim.from_config import build_optimizer, build_scheduler
-from shardwise.sharding.layout import placement_for
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ def _plan(options: Options, examples: int, examples_per_step: int) -> Plan:
 
 def _try_out(settings: Config, nproc: int) -> None:
     """Raise now what `initialize` would raise on every rank."""
-    placement_for(settings.zero_optimization, nproc)
+    mesh_for_stage(settings.zero_optimization, range(nproc))
     assert settings.optimizer
     stand_in = torch.nn.Linear(2, 2, bias=False)
     optimizer = build_optimizer(settings.optimizer, list(stand_in.parameters()), stand_in)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from shardwise.distributed.streams import Streams
 from shardwise.offload import disk
 
 Key = TypeVar("Key")
@@ -24,6 +25,7 @@ class OffloadPipeline:
     buffer_count: int = 4
     """How many chunks may be in memory at once."""
     failures: list[str] = field(default_factory=list)
+    streams: Streams = field(default_factory=lambda: Streams(torch.device("cpu")))
 
     def carry(
         self, jobs: Sequence[tuple[Key, Operands]], changed: Sequence[bool]
@@ -34,14 +36,14 @@ class OffloadPipeline:
             return
         ahead = self.buffer_count // 2
         behind = self.buffer_count - 1 - ahead
-        link = _DeviceLink()
+        self.streams.downloads_wait_for_compute()
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
             chunks = _chunks(jobs, self.chunk_size)
             arriving: deque[_Passage] = deque()
             leaving: deque[Future[list[str]]] = deque()
             while True:
                 while len(arriving) <= ahead and (chunk := next(chunks, None)):
-                    arriving.append(_Passage(chunk, changed, link, reader))
+                    arriving.append(_Passage(chunk, changed, self.streams, reader))
                 if not arriving:
                     break
                 passage = arriving.popleft()
@@ -51,7 +53,7 @@ class OffloadPipeline:
                     self.failures.extend(leaving.popleft().result())
             for departure in leaving:
                 self.failures.extend(departure.result())
-        link.finish()
+        self.streams.compute_waits_for_uploads()
         # Reading a page also maps its neighbours, some of which had already left.
         disk.evict(*(operand for _, operands in jobs for operand in operands if operand is not None))
 
@@ -72,37 +74,8 @@ def _chunks(jobs: Sequence[tuple[Key, Operands]], size: int) -> Iterator[list[tu
         yield chunk
 
 
-class _DeviceLink:
-    """Copies between a device and the host, on one side stream each way. torch's CPU streams make this testable."""
-
-    def __init__(self) -> None:
-        self._torch: Any = None
-
-    @staticmethod
-    def must_cross(operand: torch.Tensor, first: torch.Tensor) -> bool:
-        return operand.device != first.device
-
-    def download(self, operand: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """A copy on the host, which is valid once the event has been synchronised."""
-        if self._torch is None:
-            self._torch = torch.get_device_module(operand.device)
-            self._down, self._up = self._torch.Stream(), self._torch.Stream()
-            self._down.wait_stream(self._torch.current_stream())
-        # torch caches pinned blocks, and reuses one only when the copies that involve it have ended.
-        copy = torch.empty(operand.shape, dtype=operand.dtype, device="cpu", pin_memory=operand.is_cuda)
-        arrived = self._torch.Event()
-        with self._torch.stream(self._down):
-            copy.copy_(operand, non_blocking=True)
-            arrived.record()
-        return copy, arrived
-
-    def upload(self, copy: torch.Tensor, operand: torch.Tensor) -> None:
-        with self._torch.stream(self._up):
-            operand.copy_(copy, non_blocking=True)
-
-    def finish(self) -> None:
-        if self._torch:
-            self._torch.current_stream().wait_stream(self._up)
+def _must_cross(operand: torch.Tensor, first: torch.Tensor) -> bool:
+    return operand.device != first.device
 
 
 class _Passage:
@@ -112,10 +85,10 @@ class _Passage:
         self,
         chunk: Sequence[tuple[Any, Operands]],
         changed: Sequence[bool],
-        link: _DeviceLink,
+        streams: Streams,
         reader: ThreadPoolExecutor,
     ) -> None:
-        self._link = link
+        self._streams = streams
         self._ready = [(key, list(operands)) for key, operands in chunk]
         self._on_disk: list[tuple[torch.Tensor, bool]] = []
         self._uploads: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -127,8 +100,8 @@ class _Passage:
                     continue
                 if disk.is_on_disk(operand):
                     self._on_disk.append((operand, changed[place]))
-                elif link.must_cross(operand, first):
-                    copy, arrived = link.download(operand)
+                elif _must_cross(operand, first):
+                    copy, arrived = streams.download(operand)
                     operands[place] = copy
                     self._downloads.append(arrived)
                     self._uploads += [(copy, operand)] * changed[place]
@@ -143,7 +116,7 @@ class _Passage:
 
     def leave(self, writer: ThreadPoolExecutor) -> "Future[list[str]]":
         for copy, operand in self._uploads:
-            self._link.upload(copy, operand)
+            self._streams.upload(copy, operand)
         return writer.submit(self._write)
 
     def _write(self) -> list[str]:

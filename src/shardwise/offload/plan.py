@@ -1,4 +1,4 @@
-"""The stores and the conveyor that a config asks for."""
+"""The stores and the pipeline that a config asks for."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardwise.config.schema import Offload, Zero
+from shardwise.distributed.streams import Streams
 from shardwise.errors import ConfigError, OffloadError
 from shardwise.offload.disk import DiskStore
 from shardwise.offload.pipeline import OffloadPipeline
@@ -16,9 +17,9 @@ _DEFAULT_CHUNK = 1 << 22
 
 
 class OffloadPlan:
-    def __init__(self, zero: Zero, device: torch.device) -> None:
+    def __init__(self, zero: Zero, streams: Streams) -> None:
         self._failures: list[str] = []
-        self.on_device = Store(device)
+        self.on_device = Store(streams.device)
         self.state = self._store(zero.offload_optimizer, "offload_optimizer")
         # Below stage 3 the model computes with the weights that are kept, so they cannot leave.
         self.weights = self._store(zero.offload_param, "offload_param") if zero.stage == 3 else self.on_device
@@ -28,7 +29,7 @@ class OffloadPlan:
         block = zero.offload_param if zero.offload_optimizer.device == "none" else zero.offload_optimizer
         in_place = self.state == self.weights == self.on_device
         self.pipeline = OffloadPipeline(
-            None if in_place else block.buffer_size or _DEFAULT_CHUNK, block.buffer_count, self._failures
+            None if in_place else block.buffer_size or _DEFAULT_CHUNK, block.buffer_count, self._failures, streams
         )
 
     def try_out(self, share: Callable[[Any], list[Any]]) -> None:

@@ -28,7 +28,8 @@ def overrides_of(optimizer: Any) -> dict[torch.Tensor, dict[str, Any]]:
 
 def carry_overrides(optimizer: Any, masters: Mapping[torch.Tensor, torch.Tensor]) -> None:
     if library_of(optimizer):
-        carried = {id(masters.get(tensor, tensor)): config for tensor, config in overrides_of(optimizer).items()}
+        overrides = overrides_of(optimizer).items()
+        carried = {id(each): config for tensor, config in overrides for each in (tensor, masters.get(tensor, tensor))}
         optimizer.mng = manager = copy.copy(optimizer.mng)  # the original serves every optimizer in the process
         manager.pid2config, manager.index2config = manager.pid2config | carried, {}
 

@@ -1,5 +1,6 @@
 """Masters, loss scaling and the fused step for a plain PyTorch or DDP loop, with the calls of Apex and Megatron-LM."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,13 +13,14 @@ from shardwise.config.schema import Fp16
 from shardwise.errors import ConfigError, NonFiniteGradientsError, UsageError
 from shardwise.offload.pipeline import OffloadPipeline
 from shardwise.offload.stores import Store
-from shardwise.optim.masters import optimizers_in, put_in_place
+from shardwise.optim.clipping import clip_coefficient, sum_of_squares
+from shardwise.optim.masters import in_master_dtype, introduce, optimizers_in, substitute
 from shardwise.optim.own_step import FusedStep, OwnStep
 from shardwise.optim.requirements import require_usable
-from shardwise.optim.rules import Fused, Row, choose_algorithm, sum_of_squares
+from shardwise.optim.rules import Fused, Row, choose_algorithm
 from shardwise.optim.wrapper import OptimizerWrapper
-from shardwise.platforms.pytorch.parameter import link_of
 from shardwise.precision.loss_scaler import LossScaler
+from shardwise.sharding.parameter import sharded_parameter
 
 _SCALER_KEYS = {
     "scale_window": "loss_scale_window",
@@ -29,7 +31,17 @@ _SCALER_KEYS = {
 
 
 class FP16Optimizer(OptimizerWrapper):
-    """Gradients stay on the model, in its dtype and scaled. They are unscaled and clipped within the update."""
+    """Wraps an optimizer of half-precision parameters, and updates fp32 masters in their place.
+
+    Gradients stay on the model, in its dtype and scaled. They are unscaled and clipped within the update.
+
+    Args:
+        optimizer: For a plain or DDP model. Masters replace the parameters in its groups.
+        static_loss_scale: What the loss is multiplied by, unless the scale is dynamic.
+        dynamic_loss_scale: Lower the scale after an overflow, and raise it after a run of clean steps.
+        dynamic_loss_args: Any of init_scale, scale_window, min_scale, delayed_shift and consecutive_hysteresis.
+        verbose: Accepted for Apex's sake.
+    """
 
     def __init__(
         self,
@@ -39,9 +51,8 @@ class FP16Optimizer(OptimizerWrapper):
         dynamic_loss_args: Mapping[str, Any] | None = None,
         verbose: bool = False,
     ) -> None:
-        """`dynamic_loss_args` takes init_scale, scale_window, min_scale, delayed_shift, consecutive_hysteresis."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        if any(map(link_of, weights)):
+        if any(map(sharded_parameter, weights)):
             raise ConfigError("a sharded model has masters already; FP16Optimizer is for plain and DDP models")
         if not 0 < static_loss_scale < math.inf:
             raise ConfigError(f"static_loss_scale must be positive, not {static_loss_scale}")
@@ -111,7 +122,7 @@ class FP16Optimizer(OptimizerWrapper):
             norms = [torch.linalg.vector_norm(g, norm_type, dtype=torch.float64) for _, g in self._with_gradients()]
             norm = float(nn.utils.get_total_norm(norms, norm_type)) / self.loss_scale
         norm *= self._clipping
-        self._clipping *= min(1.0, max_norm / (norm + 1e-6))
+        self._clipping *= clip_coefficient(norm, max_norm)
         return norm
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -164,16 +175,16 @@ class FP16Optimizer(OptimizerWrapper):
         return rows
 
     def _put_masters_in_place(self, number: int) -> None:
-        optimizers, masters = optimizers_in(self.optimizer), {}
+        masters = {}
         for weight in self.param_groups[number]["params"]:
             is_half = weight.dtype in (torch.float16, torch.bfloat16)
             masters[weight] = master = nn.Parameter(weight.detach().float()) if is_half else weight
             self._rows[weight] = Row(master, number, weight.detach() if is_half else None, Store(weight.device))
-            for optimizer in optimizers:
-                for key, value in optimizer.state.pop(weight, {}).items():
-                    is_moment = isinstance(value, torch.Tensor) and value.dtype == weight.dtype
-                    optimizer.state[master][key] = value.to(master.dtype) if is_moment else value
-        put_in_place(self.optimizer, masters)
+        introduce(self.optimizer, masters)
+        changes = [
+            (w, m, functools.partial(in_master_dtype, weight=w.dtype, master=m.dtype)) for w, m in masters.items()
+        ]
+        substitute(optimizers_in(self.optimizer), changes)
 
 
 def _dynamic_scaler(options: Mapping[str, Any]) -> LossScaler:

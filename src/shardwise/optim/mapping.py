@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from shardwise.optim import bitsandbytes
 from shardwise.optim.algorithms import ADAGRAD, ADAM, LION, SGD, Algorithm
 from shardwise.optim.plain import Lion
+from shardwise.platforms.pytorch.methods import WrappedMethod
+from shardwise.torch_internals import STEP_METHODS, TRACKED_BY_SCHEDULER
 
 _KNOWN = {torch.optim.Adam: ADAM, torch.optim.Adagrad: ADAGRAD, torch.optim.SGD: SGD, Lion: LION}
 _OPTIONS_WITHOUT_KERNEL = ("amsgrad", "maximize", "differentiable", "capturable")
@@ -50,9 +52,11 @@ def _of_bitsandbytes(optimizer: Any) -> tuple[type, Algorithm] | str | None:
 
 
 def _own_method(optimizer: Optimizer, base: type) -> str | None:
-    if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+    own = vars(optimizer).get("step")
+    own = own.replaced if isinstance(own, WrappedMethod) else own
+    if own is not None and not hasattr(own, TRACKED_BY_SCHEDULER):
         return "step"
-    for name in ("step", "_init_group", "init_state", "update_step", "get_config"):
+    for name in (*STEP_METHODS, "init_state", "update_step", "get_config"):
         ours, theirs = (inspect.unwrap(getattr(kind, name, object)) for kind in (base, type(optimizer)))
         if ours is not theirs and not getattr(theirs, "is_fused_step", False):
             return name

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,13 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from shardwise.offload.disk import evict
 from shardwise.optim.bitsandbytes import overrides_by_position
+from shardwise.optim.hooks import has_step_hooks
 from shardwise.optim.masters import optimizers_in
 from shardwise.optim.rules import Fused, keep_state_in_store
-from shardwise.optim.wrapper import POST_HOOKS, PRE_HOOKS
 from shardwise.precision.rounding import adopt_edits
 
 T = TypeVar("T")
@@ -26,15 +24,14 @@ Batch = Sequence[tuple[Any, torch.Tensor]]
 class OwnStep:
     """With a `batch_size`, in elements, the optimizer is called on a few parameters at a time, to bound memory."""
 
-    def __init__(self, optimizer: Optimizer, batch_size: int | None = None, *, sharded: bool = False) -> None:
+    def __init__(self, optimizer: Optimizer, batch_size: int | None = None) -> None:
         self._optimizer = optimizer
         self._optimizers = optimizers_in(optimizer)
         self._batch_size = batch_size
-        self._sharded = sharded
 
     def apply(self, rows: Batch, gradient_factor: float) -> None:
         # A hook must fire once, and see every parameter.
-        batches = [rows] if self._has_hooks() else list(self._batches(rows))
+        batches = [rows] if has_step_hooks(self._optimizers) else list(self._batches(rows))
         for batch in batches:
             for row, _ in batch:
                 if row.low_precision is not None:
@@ -46,16 +43,6 @@ class OwnStep:
                 for optimizer in self._optimizers:
                     keep_state_in_store(optimizer, row)
                 evict(self._own_part(row), gradient)
-
-    def _has_hooks(self) -> bool:
-        before = any([_global_optimizer_pre_hooks, *(vars(each).get(PRE_HOOKS) for each in self._optimizers)])
-        if before and self._sharded:
-            warnings.warn(
-                "an optimizer's step pre-hook sees only this rank's share of the gradients, so a norm that it takes "
-                "is wrong; to clip, set gradient_clipping",
-                stacklevel=1,
-            )
-        return any([before, _global_optimizer_post_hooks, *(vars(each).get(POST_HOOKS) for each in self._optimizers)])
 
     def _own_part(self, row: Any) -> torch.Tensor:
         part: torch.Tensor = row.master.detach()
@@ -77,7 +64,6 @@ class OwnStep:
 
     def _step_batch(self, batch: Batch, factor: float, *, counts: bool) -> None:
         """What the optimizer counts outside its per-parameter state moves on only in the call that `counts`."""
-        batch = [(row, gradient) for row, gradient in batch if gradient.numel()]
         memory = [row.master.detach() for row, _ in batch]
         for row, gradient in batch:
             row.master.grad = gradient.to(row.master.dtype).mul_(factor)
@@ -106,12 +92,12 @@ class OwnStep:
 class FusedStep(OwnStep):
     """The kernels alone, until there is a step hook. That is given true gradients, and may edit them or the masters."""
 
-    def __init__(self, optimizer: Optimizer, fused: Fused, *, sharded: bool = False) -> None:
-        super().__init__(optimizer, sharded=sharded)
+    def __init__(self, optimizer: Optimizer, fused: Fused) -> None:
+        super().__init__(optimizer)
         self._fused = fused
 
     def apply(self, rows: Batch, gradient_factor: float) -> None:
-        (super().apply if self._has_hooks() else self._fused.apply)(rows, gradient_factor)
+        (super().apply if has_step_hooks(self._optimizers) else self._fused.apply)(rows, gradient_factor)
 
     def _step(self, batch: Batch) -> None:
         def step(_: Optimizer) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import optim
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.errors import ConfigError
 from shardwise.optim.mapping import algorithm_of
 from shardwise.optim.masters import held_by, optimizers_in
 from shardwise.optim.plain import Lamb, Lion, Muon
-from shardwise.optim.wrapper import POST_HOOKS, PRE_HOOKS
+from shardwise.platforms.pytorch.methods import WrappedMethod
+from shardwise.torch_internals import POST_HOOKS, PRE_HOOKS, TorchDispatchMode
 
 _ELEMENTWISE = {
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
@@ -131,5 +131,11 @@ def _copy_with(optimizer: optim.Optimizer, group: dict[str, Any], tried: dict[st
         return value.clone() if isinstance(value, torch.Tensor) else value
 
     for each in optimizers:
-        vars(swaps[id(each)]).update({name: copied(value) for name, value in vars(each).items() if name != "step"})
+        vars(swaps[id(each)]).update(
+            {
+                name: copied(value)
+                for name, value in vars(each).items()
+                if not isinstance(value, WrappedMethod) and name != "step"
+            }
+        )
     return swaps[id(optimizer)]

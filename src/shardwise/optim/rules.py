@@ -59,22 +59,13 @@ def _has_cpu_kernels(device: torch.device, dtypes: set[torch.dtype]) -> bool:
     return device.type == "cpu" and all(map(formats.supports, dtypes))
 
 
-def _by_kernels(jobs: Sequence[tuple[T, Operands]]) -> dict[tuple[Any, torch.device], list[tuple[T, Operands]]]:
+def by_kernels(jobs: Sequence[tuple[T, Operands]]) -> dict[tuple[Any, torch.device], list[tuple[T, Operands]]]:
     sorted_jobs: dict[tuple[Any, torch.device], list[tuple[T, Operands]]] = {}
     for job in jobs:
         present = [operand for operand in job[1] if operand is not None]
         kernels = cpu if _has_cpu_kernels(present[0].device, {operand.dtype for operand in present}) else foreach
         sorted_jobs.setdefault((kernels, present[0].device), []).append(job)
     return sorted_jobs
-
-
-def sum_of_squares(gradients: Sequence[torch.Tensor], device: torch.device, pipeline: OffloadPipeline) -> torch.Tensor:
-    """The first pass: a float64 scalar on `device`, which is not finite if any element is not."""
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for chunk in pipeline.carry([(None, [gradient.reshape(-1)]) for gradient in gradients], [False]):
-        for (kernels, _), jobs in _by_kernels(chunk).items():
-            total += kernels.sum_of_squares([operands[0] for _, operands in jobs]).to(device)
-    return total
 
 
 def keep_state_in_store(optimizer: Optimizer, row: Row) -> None:
@@ -95,9 +86,12 @@ class Fused:
         self._pipeline = pipeline
 
     def apply(self, rows: Sequence[tuple[Row, torch.Tensor]], gradient_factor: float) -> None:
-        jobs = [self._job(row, gradient, gradient_factor) for row, gradient in rows if gradient.numel()]
+        # Rows of which this rank has no element still count their steps.
+        jobs = [
+            job for row, gradient in rows if (job := self._job(row, gradient, gradient_factor)) and gradient.numel()
+        ]
         for chunk in self._pipeline.carry(jobs, changed=[True, True, False, True, True]):
-            for (kernels, _), alike in _by_kernels(chunk).items():
+            for (kernels, _), alike in by_kernels(chunk).items():
                 kernels.update(alike)
 
     def _job(self, row: Row, gradient: torch.Tensor, factor: float) -> tuple[Scalars, Operands]:

@@ -1,54 +1,57 @@
 """The optimizer that `initialize` returns."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.config.schema import Config
-from shardwise.errors import NonFiniteGradientsError, ShardwiseError, UsageError
+from shardwise.distributed.coordinator import digest
+from shardwise.errors import NonFiniteGradientsError, RankMismatchError, ShardwiseError, UsageError
 from shardwise.offload.plan import OffloadPlan
-from shardwise.optim.masters import optimizers_in, put_in_place
-from shardwise.optim.rules import Rule, keep_state_in_store, sum_of_squares
-from shardwise.optim.whole import ShardRow, WholeStep, choose_owner, row_for
+from shardwise.optim import hooks
+from shardwise.optim.clipping import clip_coefficient, sum_of_squares
+from shardwise.optim.shards import OptimizerShards
+from shardwise.optim.whole import ShardRow, WholeStep
 from shardwise.optim.window import StepStatistics, Window, gather_statistics
 from shardwise.optim.wrapper import OptimizerWrapper
-from shardwise.platforms.pytorch.parameter import link_of
+from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.sharding.model import ShardedModel
+from shardwise.torch_internals import TRACKED_BY_SCHEDULER
 
 STEP, FLUSH = "step", "flush"
 _NAMES_SHOWN = 5
 
 
 class ShardedOptimizer(OptimizerWrapper):
+    """It shares its groups and state with the script's optimizer, whose `step` and `zero_grad` become this one's."""
+
     def __init__(
         self,
         optimizer: Optimizer,
         model: ShardedModel,
-        rule: Rule,
+        shards: OptimizerShards,
         offload: OffloadPlan,
         scaler: LossScaler,
         config: Config,
     ) -> None:
         super().__init__(optimizer)
         self.scaler = scaler
+        self.shards = shards
         self.window = Window()
         self.overflow = False
         self.gradient_norm: float | None = None
         self.consecutive_skips = 0
         self._model = model
-        self._rule = rule
         self._offload = offload
         self._config = config
-        self._frozen: list[nn.Parameter] = []
-        self._trained: list[nn.Parameter] = []
-        self.rows = self._put_masters_in_place()
-        self._group_count = len(optimizer.param_groups)
+        self._redirect("step", lambda _, *args, **kwargs: ShardedOptimizer.step(self, *args, **kwargs))
+        self._redirect("zero_grad", lambda _, *args, **kwargs: self.zero_grad(*args, **kwargs))
+        self._redirect("load_state_dict", shards.load_state_dict)
+        setattr(optimizer.step, TRACKED_BY_SCHEDULER, True)
 
     @property
     def cur_scale(self) -> float:
@@ -57,26 +60,21 @@ class ShardedOptimizer(OptimizerWrapper):
     loss_scale = cur_scale
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's share of the optimizer's state."""
+        """The state of the whole model, on the CPU if it is sharded. All ranks call it."""
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        masters = [master for group in self.param_groups for master in group["params"]]
-        for number, state in state_dict["state"].items():
-            shapes = {value.shape for value in state.values() if isinstance(value, torch.Tensor) and value.dim()}
-            if (
-                number < len(masters)
-                and not isinstance(self._rule, WholeStep)
-                and masters[number].dim() == 1
-                and shapes - {masters[number].shape}
-            ):
-                raise UsageError("this optimizer state was saved by another rank, or with another stage or rank count")
+        """Take this rank's part of `state_dict`, which a plain optimizer may have given. All ranks call it."""
         self.optimizer.load_state_dict(state_dict)
-        for row in self.rows:
-            keep_state_in_store(self.optimizer, row)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
-        raise UsageError("parameter groups are fixed once the model is sharded; call initialize again with all of them")
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Train more of the model's parameters, from the next backward on. All ranks call it."""
+        self.optimizer.add_param_group(param_group)
+        try:
+            self.shards.refresh()
+        except ShardwiseError:
+            self.param_groups.pop()
+            raise
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the window if a backward awaits its `engine.step`. What that call has accepted is the engine's."""
@@ -90,7 +88,7 @@ class ShardedOptimizer(OptimizerWrapper):
             self.discard_window()
 
     def discard_window(self) -> None:
-        self._model.clear_gradients()
+        self._model.gradients.clear()
         self.window = Window(discards=self.window.discards + 1)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -103,40 +101,47 @@ class ShardedOptimizer(OptimizerWrapper):
 
     def barrier(self, call: str) -> None:
         """Complete every reduction, together with the other ranks."""
+        self._model.check_open()
         self._model.platform.recover()
-        self._model.send_gradients()
+        self.shards.refresh()
+        self._model.gradients.send()
         self._model.barrier(call, open_to_joined=call in (STEP, FLUSH))
 
     def measure(self, *, norm: bool = True, short: bool = False, joined: bool = False) -> StepStatistics:
         """The first pass over the gradients. The ranks must have met."""
         squares = torch.zeros((), dtype=torch.float64, device=self._model.groups.device)
         by_copies: dict[int, list[torch.Tensor]] = {}
-        for row, gradient in self._with_gradients(self.rows if norm else ()):
-            by_copies.setdefault(row.slot.buffer.placement.replicas, []).append(gradient)
+        for row, gradient in self._with_gradients() if norm else ():
+            by_copies.setdefault(row.parameter.buffer.placement.replicas, []).append(gradient)
         for copies, gradients in by_copies.items():
             squares += sum_of_squares(gradients, squares.device, self._offload.pipeline) / copies
         return gather_statistics(
             self._model.coordinator,
             self.window,
-            sum_of_squares=squares,
-            used=[row.slot.index in row.slot.buffer.gradients.used for row in self.rows],
-            rates=[math.nan if group.get("lr") is None else float(group["lr"]) for group in self.param_groups],
+            sum_of_squares=squares + math.inf if self._model.gradients.overflow_was_edited else squares,
+            options=self.shards.options_digest(),
+            membership=digest([self.shards.membership_digest, self._model.gradients.used()]),
+            rates=self.shards.rates(),
             short=short,
             joined=joined,
         )
 
-    def unscaling(self, totals: StepStatistics) -> float:
+    def unscaling(self, divisor: float) -> float:
         """The factor from the gradients as they are stored to the true ones."""
         ranks = self._model.coordinator.size if self._config.gradient_allreduce_op == "sum" else 1
-        return ranks / (self.scaler.scale * totals.divisor)
+        return ranks / (self.scaler.scale * divisor)
 
     @torch.no_grad()
     def update(self, *, short: bool = False, joined: bool = False) -> StepStatistics:
         """Check, clip, update and clear. The ranks must have met. A `short` window that is empty is no step."""
         with self._model.timeline.range("update"):
             self._check_nothing_was_changed_behind_us()
+            if joined:  # the ranks that still have data may have unfrozen a parameter
+                self.shards.refresh()
             try:
                 totals = self.measure(short=short, joined=joined)
+                if not totals.ranks_agree:
+                    self._name_the_difference()
                 if totals.micro_batches or not short:
                     self._apply(totals, joined=joined)
             except ShardwiseError:
@@ -150,7 +155,8 @@ class ShardedOptimizer(OptimizerWrapper):
         self._offload.check(self._model.coordinator.share_json)
 
     def _apply(self, totals: StepStatistics, *, joined: bool) -> None:
-        factor = self.unscaling(totals)
+        factor = self.unscaling(totals.divisor)
+        self._model.gradients.mark_settled(factor)
         norm = math.sqrt(totals.sum_of_squares) * factor
         unchecked = self._config.bf16.enabled and not self._config.bf16.check_grad_overflow
         self.overflow = not math.isfinite(norm) and not unchecked
@@ -159,22 +165,52 @@ class ShardedOptimizer(OptimizerWrapper):
         if self.overflow:
             self._stop_if_hopeless(totals)
         else:
-            if self._config.gradient_clipping > 0:
-                factor *= min(1.0, self._config.gradient_clipping / (norm + 1e-6))
-            for group, rate in zip(self.param_groups, totals.rates, strict=True):
+            for place, rate in zip(self.shards.order, totals.rates, strict=True):
                 if joined and not math.isnan(rate):  # a schedule that the script steps itself has stopped on this rank
-                    group["lr"] = rate
-            self._model.scheduler.release_idle()
-            used = [row for row, used in zip(self.rows, totals.used, strict=True) if used]
-            self._rule.apply(self._with_gradients(used), factor)
-            self._model.publish()
-            # As after any in-place update, a graph from before it must refuse to run backward.
-            torch.autograd.graph.increment_version(self._trained)
+                    self.param_groups[place]["lr"] = rate
+            limit = self._config.gradient_clipping
+            self._step(factor, clip_coefficient(norm, limit) if limit > 0 else 1.0)
         self._note_step()
         self.scaler.update(overflow=self.overflow)
 
+    def _step(self, unscaling: float, clipping: float) -> None:
+        """Step hooks run outside the update itself, and so see whole parameters and their clipped gradients."""
+        model, shards = self._model, self.shards
+        if hooked := hooks.has_step_hooks(shards.optimizers):
+            model.gradients.clipping = clipping
+            hooks.run_pre_hooks(shards.optimizers)
+            model.gradients.settle()
+        else:
+            model.gradients.release()
+        model.scheduler.release_idle()
+        with shards.in_place(), hooks.hooks_silenced(shards.optimizers):
+            rows = [(row, gradient.clone() if hooked else gradient) for row, gradient in self._with_gradients()]
+            shards.rule.apply(rows, unscaling * clipping)
+        if isinstance(shards.rule, WholeStep):
+            shards.share_outlines()
+        model.publish()
+        for row in shards.rows:
+            row.parameter.note_update()
+        if hooked:
+            hooks.run_post_hooks(shards.optimizers)
+
+    def _name_the_difference(self) -> None:
+        having = {f"the gradient of {row.parameter.name}": "set" for row, _ in self._with_gradients()}
+        self._model.coordinator.require_same("optimizers", {**self.shards.facts(), **having})
+        raise RankMismatchError("ranks differ in which parameters have gradients; set `grad` alike on all of them")
+
+    def _redirect(self, name: str, method: Callable[..., Any]) -> None:
+        """Make a method of the script's optimizer call `method`, which is given the original first."""
+        if isinstance(earlier := vars(self.optimizer).get(name), WrappedMethod):  # that of a former engine
+            earlier.remove()
+
+        def around(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return original(*args, **kwargs) if self.shards.are_in_place else method(original, *args, **kwargs)
+
+        WrappedMethod(self.optimizer, name, around)
+
     def _start_new_window(self) -> None:
-        self._model.clear_gradients()
+        self._model.gradients.clear()
         self.window = Window()
 
     def _stop_if_hopeless(self, totals: StepStatistics) -> None:
@@ -184,9 +220,9 @@ class ShardedOptimizer(OptimizerWrapper):
             cause = f"gradients were not finite in {self.consecutive_skips} steps in a row"
         else:
             return
-        broken_here = [row.slot.parameter.name for row, g in self._with_gradients(self.rows) if not g.isfinite().all()]
+        broken_here = [row.parameter.name for row, g in self._with_gradients() if not g.isfinite().all()]
         broken = {name for names in self._model.coordinator.share_json(broken_here) for name in names}
-        names = [row.slot.parameter.name for row in self.rows if row.slot.parameter.name in broken]
+        names = [row.parameter.name for row in self.shards.rows if row.parameter.name in broken]
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         ranks = ", ".join(map(str, totals.ranks_with_bad_loss))
         origin = (
@@ -199,41 +235,9 @@ class ShardedOptimizer(OptimizerWrapper):
     def _check_nothing_was_changed_behind_us(self) -> None:
         if self._model.scheduler.has_pins:
             raise UsageError("an update cannot run inside GatheredParameters")
-        if len(self.param_groups) != self._group_count:
-            self.add_param_group({})
-        for link in (link_of(tensor) for tensor in self._frozen if tensor.requires_grad):
-            raise UsageError(
-                f"{link.name if link else 'a parameter'} was frozen when the model was sharded, and has no masters; "
-                "to train it, call initialize again with a new optimizer"
-            )
-        for row in self.rows:
-            row.slot.parameter.reclaim()
+        for row in self.shards.rows:
+            row.parameter.reclaim()
 
-    @staticmethod
-    def _with_gradients(rows: Sequence[ShardRow]) -> list[tuple[ShardRow, torch.Tensor]]:
-        return [(row, g) for row in rows if (g := row.slot.gradient()) is not None]
-
-    def _put_masters_in_place(self) -> list[ShardRow]:
-        rows, burden = [], Counter[int]()
-        optimizers = optimizers_in(self.optimizer)
-        for number, group in enumerate(self.optimizer.param_groups):
-            for tensor in group["params"]:
-                link = link_of(tensor)
-                assert link is not None
-                states = [optimizer.state.pop(tensor, {}) for optimizer in optimizers]
-                if not link.trainable:
-                    self._frozen.append(tensor)
-                    continue
-                slot = self._model.slots[link]
-                row = row_for(slot, number, choose_owner(slot, burden) if isinstance(self._rule, WholeStep) else None)
-                rows.append(row)
-                self._trained.append(tensor)
-                for optimizer, state in zip(optimizers, states, strict=True):
-                    for key, value in state.items() if row.master.numel() else ():
-                        if key != "step" and isinstance(value, torch.Tensor) and value.shape == link.shape:
-                            value = row.part_of(value)
-                            value = value.to(row.master.dtype if value.dtype == link.dtype else value.dtype, copy=True)
-                        optimizer.state[row.master][key] = value
-                    keep_state_in_store(optimizer, row)
-        put_in_place(self.optimizer, {tensor: row.master for tensor, row in zip(self._trained, rows, strict=True)})
-        return rows
+    def _with_gradients(self) -> list[tuple[ShardRow, torch.Tensor]]:
+        rows = (row for row in self.shards.rows if row.parameter.has_gradient)
+        return [(row, gradient) for row in rows if (gradient := row.parameter.gradient()) is not None]

@@ -10,11 +10,12 @@ from torch.optim import Optimizer
 from shardwise.offload.pipeline import OffloadPipeline
 from shardwise.offload.stores import Store
 from shardwise.optim.algorithms import ADAGRAD, ADAM, LION, SGD
+from shardwise.optim.hooks import share_step_hooks
 from shardwise.optim.kernels import formats
 from shardwise.optim.mapping import algorithm_of
 from shardwise.optim.plain import Lion
 from shardwise.optim.rules import Fused, Row, choose_algorithm
-from shardwise.optim.wrapper import share_step_hooks
+from shardwise.torch_internals import leave_unscaling_to_grad_scaler, note_step
 
 
 class _OnKernels(Optimizer):
@@ -22,7 +23,7 @@ class _OnKernels(Optimizer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._step_supports_amp_scaling = False  # after `fused=True`, GradScaler would leave unscaling to the step
+        leave_unscaling_to_grad_scaler(self)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
@@ -61,6 +62,8 @@ class _OnKernels(Optimizer):
 
 
 def _suits(tensor: torch.Tensor) -> bool:
+    if hasattr(tensor, "full_tensor"):  # it is sharded, so the kernels cannot reach its memory
+        return False
     return tensor.is_cpu and not tensor.is_sparse and tensor.is_contiguous() and formats.supports(tensor.dtype)
 
 
@@ -113,5 +116,5 @@ def map_optimizer(optimizer: Optimizer) -> Optimizer:
         mapped.state[weight] = {names.get(key, key): value for key, value in state.items()}
         if "step" in state:
             mapped.state[weight]["step"] = torch.tensor(float(state["step"]), device="cpu")
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # or its scheduler warns that it never steps
+    note_step(optimizer)  # or its scheduler warns that it never steps
     return mapped

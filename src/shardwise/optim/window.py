@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardwise.distributed.coordinator import Coordinator, describe_by_rank
+from shardwise.distributed.coordinator import Coordinator, describe_by_rank, digest
 from shardwise.errors import RankMismatchError, UsageError
 
 
@@ -47,7 +47,8 @@ class StepStatistics:
     ranks_with_bad_loss: list[int]
     rates: list[float]
     """Those of a rank that still has data."""
-    used: list[bool]
+    ranks_agree: bool
+    """On their optimizers' groups and options, and on which parameters have gradients."""
 
 
 def gather_statistics(
@@ -55,18 +56,20 @@ def gather_statistics(
     window: Window,
     *,
     sum_of_squares: torch.Tensor,
-    used: Sequence[bool],
+    options: int,
+    membership: int,
     rates: Sequence[float],
     short: bool,
     joined: bool,
 ) -> StepStatistics:
+    """Add up all ranks' windows, in one exchange. `options` and `membership` are digests, for the ranks to compare."""
     loss_sum = torch.zeros_like(sum_of_squares) if window.loss_sum is None else window.loss_sum.to(sum_of_squares)
     measured = torch.stack([sum_of_squares, loss_sum]).tolist()  # a step's only wait for the device
     counts = [window.share, window.weighted, window.unweighted, window.unscaled, window.discards, joined]
-    counts.append(window.loss_sum is not None)
-    table = coordinator.share(torch.tensor([*measured, *counts, *rates, *used], dtype=torch.float64, device="cpu"))
-    figures, all_rates, all_used = table.split([len(measured) + len(counts), len(rates), len(used)], dim=1)
-    squares, losses, shares, weighted, unweighted, unscaled, discards, have_joined, has_loss = figures.T.tolist()
+    counts += [window.loss_sum is not None, options, membership, digest(rates)]
+    table = coordinator.share(torch.tensor([*measured, *counts], dtype=torch.float64, device="cpu")).T.tolist()
+    squares, losses, shares, weighted, unweighted, unscaled, discards, have_joined, has_loss = table[:-3]
+    option_prints, membership_prints, rate_prints = table[-3:]
     if len(set(discards)) > 1:
         dropped = describe_by_rank([f"{count:g} time(s)" for count in discards], "dropped them")
         raise RankMismatchError(
@@ -79,10 +82,11 @@ def gather_statistics(
     if not any(weighted):
         shares = [min(share, 1.0) if short or any(have_joined) else 1.0 for share in shares]
     active = [rank for rank, has_joined in enumerate(have_joined) if not has_joined]
-    if len(active) > 1 and not all_rates[active].isclose(all_rates[active[0]], rtol=1e-9, atol=0, equal_nan=True).all():
-        theirs = describe_by_rank(list(map(str, all_rates.tolist())), "has")
+    agree = len({option_prints[rank] for rank in active}) <= 1 and len(set(membership_prints)) == 1
+    all_rates = coordinator.share_json(rates) if len(set(rate_prints)) > 1 else [list(rates)] * len(shares)
+    if agree and not all(_are_close(all_rates[rank], all_rates[active[0]]) for rank in active[1:]):
         raise RankMismatchError(
-            f"ranks would update with different learning rates ({theirs}); "
+            f"ranks would update with different learning rates ({describe_by_rank(list(map(str, all_rates)), 'has')}); "
             "pass the scheduler to initialize, or step it alike on all ranks"
         )
     leader = max(active or range(len(shares)), key=lambda rank: weighted[rank] + unweighted[rank])
@@ -94,6 +98,10 @@ def gather_statistics(
         micro_batches=round(sum(weighted) + sum(unweighted)),
         loss=sum(losses) / len(losses) / divisor if any(has_loss) else None,
         ranks_with_bad_loss=[rank for rank, loss in enumerate(losses) if not math.isfinite(loss)],
-        rates=all_rates[leader].tolist(),
-        used=all_used.any(dim=0).tolist(),
+        rates=all_rates[leader],
+        ranks_agree=agree,
     )
+
+
+def _are_close(rates: Sequence[float], others: Sequence[float]) -> bool:
+    return all(math.isclose(a, b) or (math.isnan(a) and math.isnan(b)) for a, b in zip(rates, others, strict=True))

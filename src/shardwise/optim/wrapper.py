@@ -2,17 +2,12 @@
 
 from torch.optim import Optimizer
 
-PRE_HOOKS, POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+from shardwise.optim.hooks import share_step_hooks
+from shardwise.torch_internals import OptimizerWithoutHookedStep, note_step
 
 
-def share_step_hooks(optimizer: Optimizer, other: Optimizer) -> None:
-    """A hook that is registered on either is then on both."""
-    for name in (PRE_HOOKS, POST_HOOKS):
-        vars(other)[name] = vars(optimizer).setdefault(name, vars(other)[name])
-
-
-class OptimizerWrapper(Optimizer):
-    """Shares its groups, state and step hooks with the user's optimizer, in which masters replace the parameters."""
+class OptimizerWrapper(OptimizerWithoutHookedStep):
+    """Shares its groups, state and step hooks with the user's optimizer. The hooks fire within the update."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -24,9 +19,6 @@ class OptimizerWrapper(Optimizer):
     state = property(lambda self: self.optimizer.state)
     defaults = property(lambda self: self.optimizer.defaults)
 
-    def _patch_step_function(self) -> None:
-        """The hooks fire within the update. torch would fire them around our `step` as well."""
-
     def _note_step(self) -> None:
-        """torch's schedulers warn unless they see that their optimizer has stepped."""
-        self._opt_called = self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        note_step(self)
+        note_step(self.optimizer)

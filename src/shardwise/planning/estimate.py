@@ -9,16 +9,19 @@ import torch
 
 from shardwise.config.batch import BatchSizes, solve_batch_sizes
 from shardwise.config.schema import Config, NamedWithParams, Offload, Zero
-from shardwise.engine.shard import storage_for, with_offload
+from shardwise.construction.specs import specs_for
+from shardwise.distributed.mesh import Axis, Placement, mesh_for_stage
+from shardwise.distributed.streams import Streams
 from shardwise.offload.plan import OffloadPlan
 from shardwise.offload.stores import Store
 from shardwise.planning.models import Outline
-from shardwise.platforms.pytorch.platform import describe
+from shardwise.platforms.pytorch.platform import TorchPlatform
 from shardwise.precision.policy import Precision, kept_in_fp32
 from shardwise.sharding.flat_weights import FlatWeights
-from shardwise.sharding.layout import Axis, FlatLayout, Placement, lay_out, placement_for
+from shardwise.sharding.layout import FlatLayout, lay_out
+from shardwise.sharding.parameter import ShardedParameter
 from shardwise.sharding.partition import plan_buffers, plan_units
-from shardwise.sharding.storage import Storage
+from shardwise.sharding.spec import Storage
 
 _DEVICE = torch.device("meta")
 
@@ -57,6 +60,13 @@ class _Buffer:
     storage: Storage
     placement: Placement
     layout: FlatLayout
+    trainable: bool
+
+    @classmethod
+    def of(cls, members: list[ShardedParameter]) -> "_Buffer":
+        storage, trainable = members[0].spec.storage, members[0].trainable
+        storage = storage if trainable else storage.frozen()
+        return cls(storage, storage.placement, lay_out([p.shape for p in members], storage.placement, 0), trainable)
 
 
 @dataclass(frozen=True)
@@ -85,7 +95,7 @@ class _OffloadWithoutDisk(OffloadPlan):
 def estimate_for(job: Job, config: Config) -> Estimate:
     batch = solve_batch_sizes(config, job.ranks)
     precision = Precision.from_config(config, torch.device("cuda"))
-    offload = _OffloadWithoutDisk(config.zero_optimization, _DEVICE)
+    offload = _OffloadWithoutDisk(config.zero_optimization, Streams(_DEVICE))
     units = list(_units(job, config, precision, offload))
     totals = Counter[str]()
     for unit, gathers in zip(units, _gathers(units, config.zero_optimization), strict=True):
@@ -116,17 +126,11 @@ def _states_per_weight(optimizer: NamedWithParams | None) -> int:
 
 def _units(job: Job, config: Config, precision: Precision, offload: OffloadPlan) -> Iterator[list[_Buffer]]:
     model, zero = job.outline.model, config.zero_optimization
-    root, parameters = describe(model, lambda tensor: tensor.requires_grad)
-    kept = kept_in_fp32(model, config, precision.half)
-    plans = plan_units(root, placement_for(zero, job.ranks), zero)
-    storage_of = with_offload(plans, {p: storage_for(p, precision, kept, _DEVICE) for p in parameters}, offload)
-    for plan in plans:
-        shapes = [(storage, [p.shape for p in members]) for storage, members in plan_buffers(plan, storage_of)]
-        placements = {True: plan.placement, False: plan.placement.without_state()}
-        yield [
-            _Buffer(storage, placements[storage.trainable], lay_out(members, placements[storage.trainable], 0))
-            for storage, members in shapes
-        ]
+    trained: set[torch.Tensor] = {tensor for tensor in model.parameters() if tensor.requires_grad}
+    kept = kept_in_fp32(model, config, precision.compute)
+    specs = specs_for(model, trained, mesh_for_stage(zero, range(job.ranks)), zero, precision, kept, offload)
+    for plan in plan_units(TorchPlatform(model).describe(specs, trained), zero):
+        yield [_Buffer.of(members) for members in plan_buffers(plan)]
 
 
 def _gathers(units: list[list[_Buffer]], zero: Zero) -> list[int]:
@@ -144,23 +148,25 @@ def _gathers(units: list[list[_Buffer]], zero: Zero) -> list[int]:
 def _state(buffer: _Buffer, config: Config, precision: Precision, batch: BatchSizes, gathers: int) -> Counter[str]:
     storage, layout = buffer.storage, buffer.layout
     weight_store, state_store = _Hollow.like(storage.weight_store), _Hollow.like(storage.state_store)
-    weights = FlatWeights(
-        layout, buffer.placement, replace(storage, weight_store=weight_store, state_store=state_store)
-    )
+    weights = FlatWeights(layout, replace(storage, weight_store=weight_store, state_store=state_store))
     held = Counter({weight_store.home: weights.shard.nbytes})
     if weight_store.home != "device":
         held["offload"] += gathers * batch.accumulation * weights.shard.nbytes
-    if not storage.trainable:
+    if not buffer.trainable:
         return held
     masters = 0 if weights.low_precision is None else weights.master.nbytes
-    moments = len(layout.state) * (precision.moments or storage.master).itemsize * _states_per_weight(config.optimizer)
-    gradients = len(layout.state) * storage.gradient.itemsize
+    moments = (
+        len(layout.state) * (precision.moments or storage.dtypes.master).itemsize * _states_per_weight(config.optimizer)
+    )
+    gradients = len(layout.state) * storage.dtypes.gradient.itemsize
     held[state_store.home] += masters + moments + gradients
     if config.zero_optimization.stage < 2 and batch.accumulation > 1:  # they stay whole until the last micro-batch
-        held["device"] += len(layout.whole) * storage.gradient.itemsize - gradients * (state_store.home == "device")
+        held["device"] += len(layout.whole) * storage.dtypes.gradient.itemsize - gradients * (
+            state_store.home == "device"
+        )
     if state_store.home != "device":
         held["offload"] += gradients * (batch.accumulation if config.zero_optimization.stage >= 2 else 1)
-        held["offload"] += len(layout.state) * storage.compute.itemsize * (weight_store.home == "device")
+        held["offload"] += len(layout.state) * storage.dtypes.compute.itemsize * (weight_store.home == "device")
     if state_store.home == "disk":
         held["offload"] += 2 * (weights.master.nbytes + moments + gradients)
         held["elements on disk"] += len(layout.state)
@@ -169,31 +175,33 @@ def _state(buffer: _Buffer, config: Config, precision: Precision, batch: BatchSi
 
 def _traffic(buffer: _Buffer, job: Job, zero: Zero, batch: BatchSizes, gathers: int) -> Counter[str]:
     storage, layout, placement = buffer.storage, buffer.layout, buffer.placement
-    reductions = (batch.accumulation if zero.stage >= 2 else 1) * storage.trainable
-    compute, wire = storage.compute.itemsize, storage.wire.itemsize
+    reductions = (batch.accumulation if zero.stage >= 2 else 1) * buffer.trainable
+    compute, reduce = storage.dtypes.compute.itemsize, storage.dtypes.reduce.itemsize
     exchanged: dict[Axis, int] = {
-        "weight_shards": len(layout.whole) * (gathers * batch.accumulation * compute + reductions * wire),
-        "spread": len(layout.weights) * (reductions * wire + compute),
-        "replicas": len(layout.state) * 2 * wire * storage.trainable,
+        Axis.SHARD: len(layout.whole) * (gathers * batch.accumulation * compute + reductions * reduce),
+        Axis.OPTIMIZER_SHARD: len(layout.weights) * (reductions * reduce + compute),
+        Axis.REPLICATE: len(layout.state) * 2 * reduce * buffer.trainable,
     }
     sent = Counter[str]()
     stride = 1
     for axis, size in exchanged.items():
-        team = getattr(placement, axis)
-        on_this_node = min(team, math.ceil(job.ranks_per_node / stride))
-        sent["traffic"] += size * (team - 1) // team
-        sent["between nodes"] += size * (team - on_this_node) // team
-        stride *= team
+        members = placement.size(axis)
+        on_this_node = min(members, math.ceil(job.ranks_per_node / stride))
+        sent["traffic"] += size * (members - 1) // members
+        sent["between nodes"] += size * (members - on_this_node) // members
+        stride *= members
     return sent
 
 
 def _in_passing(units: list[list[_Buffer]], zero: Zero) -> int:
     """At the worst moment of backward."""
-    trained = [[b for b in unit if b.storage.trainable] for unit in units]
+    trained = [[b for b in unit if b.trainable] for unit in units]
     # One unit's gradients are being made while the last one's are on their way.
-    gradients = sorted(sum(len(b.layout.whole) * b.storage.gradient.itemsize for b in unit) for unit in trained)[-2:]
+    gradients = sorted(sum(len(b.layout.whole) * b.storage.dtypes.gradient.itemsize for b in unit) for unit in trained)[
+        -2:
+    ]
     reshards = [unit for unit in units if all(b.placement.reshards for b in unit)]
-    sizes = [sum(len(b.layout.whole) * b.storage.compute.itemsize for b in unit) for unit in reshards]
+    sizes = [sum(len(b.layout.whole) * b.storage.dtypes.compute.itemsize for b in unit) for unit in reshards]
     if not any(sizes):
         return sum(gradients)
     itemsize = sum(sizes) / sum(len(b.layout.whole) for unit in reshards for b in unit)
@@ -204,7 +212,7 @@ def _in_passing(units: list[list[_Buffer]], zero: Zero) -> int:
 
 
 def _activations(job: Job, config: Config, precision: Precision, batch: BatchSizes) -> int:
-    outline, itemsize = job.outline, (precision.autocast or precision.half or torch.float32).itemsize
+    outline, itemsize = job.outline, (precision.autocast or precision.compute or torch.float32).itemsize
     if not outline.layers:
         return 0
     layer = 13 * outline.hidden + 4 * outline.inner

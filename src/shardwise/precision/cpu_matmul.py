@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from shardwise import torch_internals as internals
 
 _aten = torch.ops.aten
-_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
 _SLOW_IN_HALF = {
-    _ATTENTION,
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+    internals.CPU_ATTENTION,
+    internals.CPU_ATTENTION_BACKWARD,
     *(op.default for op in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.addbmm, _aten.mv, _aten.addmv)),
     *(op.default for op in (_aten.convolution, _aten.convolution_backward)),
     # Under inference_mode these arrive whole, before they are broken down into the operations above.
@@ -27,26 +27,16 @@ _SLOW_IN_HALF = {
 
 
 def cpu_is_slow_in(dtype: torch.dtype) -> bool:
-    onednn = torch.ops.mkldnn
-    if not torch.backends.mkldnn.is_available():
-        return True
-    if dtype == torch.float16:
-        return not onednn._is_mkldnn_fp16_supported()
-    # On x86, oneDNN also accepts bf16 where it has to emulate it.
-    emulated = platform.machine().lower() in ("x86_64", "amd64") and not torch.cpu._is_avx512_bf16_supported()
-    return emulated or not onednn._is_mkldnn_bf16_supported()
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return not (torch.backends.mkldnn.is_available() and internals.cpu_has_instructions_for(dtype, x86=x86))
 
 
-class _Fp32Matmul(TorchDispatchMode):
+class _Fp32Matmul(internals.UntracedDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dtype = dtype
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True costs seconds on first use, to import the compiler, and more for every operation
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -55,7 +45,7 @@ class _Fp32Matmul(TorchDispatchMode):
         if func not in _SLOW_IN_HALF or not (self._is_half(args[0]) and self._is_half(args[1])):
             return func(*args, **kwargs)
         result = func(*map(self._widened, args), **{name: self._widened(value) for name, value in kwargs.items()})
-        if func is _ATTENTION:
+        if func is internals.CPU_ATTENTION:
             return result[0].to(self._dtype), result[1]  # the log-sum-exp is fp32 in any case
         if isinstance(result, tuple):
             return tuple(None if part is None else part.to(self._dtype) for part in result)
@@ -89,10 +79,10 @@ def cover_bare_backward(entry: Node, first_number: int, dtype: torch.dtype) -> N
 
     def cover_the_rest(_: object) -> None:
         # Found anew, because a hook that held its own node would never be collected.
-        waiting, seen = [] if _is_active() else [torch._C._current_autograd_node()], set()
+        waiting, seen = [] if _is_active() else [internals.current_node()], set()
         while waiting:
             for node, _ in waiting.pop().next_functions:
-                if node and node not in seen and node.next_functions and node._sequence_nr() >= first_number:
+                if node and node not in seen and node.next_functions and internals.node_number(node) >= first_number:
                     seen.add(node)
                     waiting.append(node)
                     cover(node)
@@ -102,4 +92,4 @@ def cover_bare_backward(entry: Node, first_number: int, dtype: torch.dtype) -> N
 
 
 def _is_active() -> bool:
-    return any(isinstance(mode, _Fp32Matmul) for mode in _get_current_dispatch_mode_stack())
+    return any(isinstance(mode, _Fp32Matmul) for mode in internals.dispatch_modes())

@@ -1,14 +1,14 @@
 """Which dtype each tensor of the model is kept in."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from shardwise.config.schema import Config
 from shardwise.errors import ConfigError
+from shardwise.torch_internals import NormBase
 
 KEEPS_STATISTICS = "_shardwise_keeps_statistics"
 """Marks the mirror of another framework's BatchNorm."""
@@ -20,34 +20,69 @@ def dtype_named(name: str | None) -> torch.dtype | None:
 
 
 @dataclass(frozen=True)
-class Precision:
-    """None stands for "as the model has it"."""
+class Dtypes:
+    """The dtypes of one parameter."""
 
-    half: torch.dtype | None
-    autocast: torch.dtype | None
-    half_masters: bool
-    moments: torch.dtype | None
-    gradient: torch.dtype | None
-    wire: torch.dtype | None
+    compute: torch.dtype
+    master: torch.dtype
+    visible: torch.dtype
+    """What the script sees outside forward and backward."""
+    accumulate: torch.dtype
+    """Of this rank's own gradient, until it is sent."""
+    reduce: torch.dtype
+    """Of gradients on their way between ranks."""
+    gradient: torch.dtype
+    """Of the shard of the mean gradient."""
+
+    def frozen(self) -> "Dtypes":
+        """A parameter that is not trained is kept in no more precision than the script can see."""
+        return replace(self, master=self.visible)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The dtype policy of either front end. None stands for "as the model has it"."""
+
+    compute: torch.dtype | None = None
+    autocast: torch.dtype | None = None
+    half_masters: bool = False
+    moments: torch.dtype | None = None
+    accumulate: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+    masters_are_visible: bool = False
+    """The script's own optimizer updates the parameters, so outside forward they keep the dtype that they came in."""
 
     @classmethod
     def from_config(cls, config: Config, device: torch.device) -> "Precision":
         fp16, bf16, autocast = config.fp16, config.bf16, config.torch_autocast
         return cls(
-            half=torch.float16 if fp16.enabled else torch.bfloat16 if bf16.enabled else None,
+            compute=torch.float16 if fp16.enabled else torch.bfloat16 if bf16.enabled else None,
             autocast=(dtype_named(autocast.dtype) or torch.get_autocast_dtype(device.type))
             if autocast.enabled
             else None,
             half_masters=(fp16.enabled and fp16.fp16_master_weights_and_grads)
             or (bf16.enabled and bf16.bf16_master_weights_and_grads),
             moments=torch.bfloat16 if bf16.enabled and bf16.bf16_optimizer_states else None,
-            gradient=dtype_named(config.data_types.grad_accum_dtype),
-            wire=dtype_named(config.communication_data_type),
+            accumulate=dtype_named(config.data_types.grad_accum_dtype),
+            reduce=dtype_named(config.communication_data_type),
         )
 
     @property
     def needs_loss_scaling(self) -> bool:
-        return torch.float16 in (self.half, self.autocast)
+        return torch.float16 in (self.compute, self.autocast)
+
+    def dtypes_for(self, dtype: torch.dtype, *, in_fp32: bool = False) -> Dtypes:
+        """For training a parameter that comes in `dtype`. `in_fp32` exempts it from half precision."""
+        compute = dtype
+        if self.compute and dtype.is_floating_point and dtype.itemsize > 1:  # fp8 is a storage format
+            compute = torch.float32 if in_fp32 else self.compute
+        accumulate = compute if in_fp32 else self.accumulate or compute
+        reduce = accumulate if in_fp32 else self.reduce or accumulate
+        if self.masters_are_visible:
+            return Dtypes(compute, dtype, dtype, accumulate, reduce, dtype)
+        has_masters = compute.is_floating_point and compute.itemsize > 1 and not self.half_masters
+        master = torch.promote_types(compute, torch.float32) if has_masters else compute
+        return Dtypes(compute, master, compute, accumulate, reduce, accumulate)
 
 
 @dataclass(frozen=True)
@@ -64,7 +99,7 @@ def kept_in_fp32(model: nn.Module, config: Config, half: torch.dtype | None) -> 
         return kept
     for module in model.modules():
         # Running statistics stay fp32, and the kernels want weights to match them. They accept half inputs.
-        if (isinstance(module, _NormBase) and module.track_running_stats) or KEEPS_STATISTICS in vars(module):
+        if (isinstance(module, NormBase) and module.track_running_stats) or KEEPS_STATISTICS in vars(module):
             kept.parameters.update(map(id, module.parameters(recurse=False)))
     patterns = config.data_types.keep_in_fp32_modules
     if isinstance(patterns, str):
@@ -95,7 +130,7 @@ def _collect_modules(parent: nn.Module, named: set[int], found: list[nn.Module])
     """The outermost modules all of whose parameters are named."""
     for module in parent.children():
         parameters = set(map(id, module.parameters()))
-        if parameters and parameters <= named and type(module).forward is not nn.Module.forward:
+        if parameters and parameters <= named and getattr(module.forward, "__func__", None) is not nn.Module.forward:
             found.append(module)
         else:
             _collect_modules(module, named, found)

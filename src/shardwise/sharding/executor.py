@@ -1,17 +1,22 @@
 """Carries out the scheduler's actions, in the order that all ranks agree on."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
-from shardwise.distributed.coordinator import Call, Coordinator, Level, Request
-from shardwise.distributed.pool import BufferPool
+import torch
+
+from shardwise.distributed.coordinator import Call, Level, Request
 from shardwise.distributed.transports import Transfer, finish
 from shardwise.errors import RankMismatchError
+from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.sharding.flat_gradients import FlatGradients
 from shardwise.sharding.scheduler import Ending, Phase
-from shardwise.sharding.unit import FlatBuffer, Unit
-from shardwise.timeline import Timeline
+from shardwise.sharding.unit import Sync, UnitState
+
+if TYPE_CHECKING:
+    from shardwise.sharding.model import ShardedModel
 
 
 class _Action(IntEnum):
@@ -19,49 +24,32 @@ class _Action(IntEnum):
 
     UNSHARD = 0
     PREFETCH = 1
-    SCATTER = 2
-    AVERAGE_REPLICAS = 3
-    DRAIN = 4
-
-
-class Sync(IntEnum):
-    """How far a unit's gradients travel during backward."""
-
-    NONE = 0
-    SHARDS = 1
-    REPLICAS = 2
+    READ = 2
+    SCATTER = 3
+    AVERAGE_REPLICAS = 4
+    DRAIN = 5
 
 
 _DONE = object()
 
 
 class Executor:
-    def __init__(self, coordinator: Coordinator, pool: BufferPool, timeline: Timeline) -> None:
-        self.sync: list[Sync] = []
-        self._units: list[Unit] = []
-        self._buffers: list[tuple[Unit, FlatBuffer]] = []
-        self._numbers: dict[FlatBuffer, int] = {}
-        self._coordinator = coordinator
-        self._pool = pool
-        self._timeline = timeline
+    def __init__(self, model: "ShardedModel") -> None:
+        self._units, self._buffers, self._parameters = model.units, model.buffers, model.parameters
+        self._coordinator = model.coordinator
+        self._pool = model.groups.pool
+        self._timeline = model.timeline
         self._wanted: Sequence[int] = ()
         self._phase: Phase = "on_demand"
+        self._read: dict[int, torch.Tensor | None] = {}
         # Reductions advance only while a round is served. Their later messages then start in one order on all ranks.
         self._reductions: dict[FlatGradients, Iterator[None]] = {}
-        coordinator.served_by(self)
-
-    def add(self, unit: Unit) -> None:
-        self.sync.append(Sync.REPLICAS)
-        self._units.append(unit)
-        for buffer in unit.buffers:
-            self._numbers[buffer] = len(self._buffers)
-            self._buffers.append((unit, buffer))
 
     def unshard(self, unit: int, phase: Phase) -> None:
         if not self._units[unit].buffers:
             return
         with self._timeline.range(f"{phase} unshard:{self._units[unit].name}"):
-            if self._units[unit].bound:
+            if self._units[unit].state is UnitState.UNSHARDED:
                 return
             self._gather(_Action.UNSHARD, [unit], phase)
             with self._timeline.waiting():
@@ -70,11 +58,26 @@ class Executor:
                 self._units[unit].bind()
 
     def prefetch(self, units: Sequence[int], phase: Phase) -> None:
-        if not all(self._units[unit].present for unit in units):
-            self._gather(_Action.PREFETCH, units, phase)
+        self._gather(_Action.PREFETCH, units, phase)
+
+    def read(self, parameter: int) -> torch.Tensor:
+        """Gather one parameter, in the dtype that the script sees."""
+        self._read[parameter] = None
+        try:
+            self._request([(_Action.READ, parameter)])
+        finally:
+            box = self._read.pop(parameter)
+        assert box is not None
+        return box
+
+    def adopt_edits(self, unit: int) -> None:
+        self._units[unit].adopt_edits()
+
+    def unbind(self, unit: int) -> None:
+        self._units[unit].unbind()
 
     def reshard(self, unit: int) -> None:
-        if self._units[unit].buffers and self._units[unit].present:
+        if self._units[unit].reshards and self._units[unit].state is not UnitState.SHARDED:
             with self._timeline.range(f"reshard:{self._units[unit].name}"):
                 self._units[unit].reshard(self._pool)
 
@@ -83,10 +86,10 @@ class Executor:
 
     def reduce(self, units: Sequence[int], sync: Sync | None = None) -> None:
         for unit in units:
-            reach = self.sync[unit] if sync is None else sync
+            reach = self._units[unit].sync if sync is None else sync
             requests: list[Request] = []
             for buffer in self._units[unit].buffers:
-                gradients, number = buffer.gradients, self._numbers[buffer]
+                gradients, number = buffer.gradients, buffer.number
                 if reach >= Sync.SHARDS and gradients.has_local:
                     requests.append((_Action.SCATTER, number))
                 stale = gradients.has_local or gradients.replicas_differ
@@ -94,10 +97,21 @@ class Executor:
                     requests.append((_Action.AVERAGE_REPLICAS, number))
             self._request(requests)
 
+    def reduce_on_all_ranks(self, buffers: Iterable[FlatBuffer]) -> None:
+        """Average these at once, without a round. All ranks must be here, with the same buffers."""
+        for buffer in buffers:
+            self._start_reduction(buffer.number, scatter=True)
+            if buffer.placement.replicas > 1:
+                self._start_reduction(buffer.number, scatter=False)
+        self._drain()
+
     def serve_others(self, ending: Ending) -> None:
-        if ending == "backward" and self._reductions:
-            self._request([(_Action.DRAIN, 0)])
         self._wait(Call(Level[ending.upper()], ending))
+
+    def end_backward(self, outcome: str, *, has_news: bool) -> None:
+        if self._reductions:
+            self._request([(_Action.DRAIN, 0)])
+        self._wait(Call(Level.BACKWARD, outcome, has_news=has_news))
 
     def barrier(self, call: Call) -> Call:
         """Wait for all ranks to make this call. No reduction is in flight afterwards."""
@@ -107,8 +121,8 @@ class Executor:
             self._drain()
             raise
         self._drain()
-        for _, buffer in self._buffers:
-            buffer.gradients.wait_until_parked()
+        for buffer in self._buffers:
+            buffer.gradients.wait_for_host_buffer()
         return met
 
     def _gather(self, action: _Action, units: Sequence[int], phase: Phase) -> None:
@@ -135,11 +149,15 @@ class Executor:
             if action <= _Action.PREFETCH and number not in gathered:
                 gathered.add(number)
                 for_others += self._start_gather(number, prefetch=action == _Action.PREFETCH)
+            elif action == _Action.READ:
+                parameter = self._parameters[number]
+                box = parameter.weight_cut().gather_box(parameter.weight_shard().read())
+                self._read.update({number: box} if number in self._read else {})
             elif action in (_Action.SCATTER, _Action.AVERAGE_REPLICAS):
                 self._start_reduction(number, scatter=action == _Action.SCATTER)
         if any(action == _Action.DRAIN for action, _ in requests):
             self._drain()
-        elif any(action > _Action.PREFETCH for action, _ in requests):
+        elif any(action > _Action.READ for action, _ in requests):
             for gradients in earlier:
                 self._advance(gradients)
         for transfer in for_others:
@@ -154,8 +172,9 @@ class Executor:
             return unit.start_gather(self._pool, keep=keep)
 
     def _start_reduction(self, number: int, *, scatter: bool) -> None:
-        unit, buffer = self._buffers[number]
-        gradients = buffer.gradients
+        buffer = self._buffers[number]
+        buffer.start_training()  # another rank may be the first to have unfrozen it
+        unit, gradients = buffer.parameters[0].unit, buffer.gradients
         with self._timeline.range(f"reduce:{unit.name}"):
             while scatter and gradients in self._reductions:
                 self._advance(gradients)

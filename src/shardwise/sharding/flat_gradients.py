@@ -2,12 +2,13 @@
 
 import torch
 
-from shardwise.distributed.groups import Groups
+from shardwise.distributed.groups import ProcessGroups
+from shardwise.distributed.mesh import Axis
 from shardwise.distributed.transports import Transfer, own_range
 from shardwise.offload.disk import evict
 from shardwise.offload.stores import Store
-from shardwise.sharding.layout import FlatLayout, Placement
-from shardwise.sharding.storage import Storage
+from shardwise.sharding.layout import FlatLayout
+from shardwise.sharding.spec import Storage
 
 
 class FlatGradients:
@@ -16,41 +17,39 @@ class FlatGradients:
     The padding between parameters is never initialised, so read gradients by parameter.
     """
 
-    def __init__(self, layout: FlatLayout, placement: Placement, storage: Storage, groups: Groups) -> None:
+    def __init__(self, layout: FlatLayout, storage: Storage, groups: ProcessGroups, *, trainable: bool) -> None:
         self._layout = layout
         self._places = [slot.within(layout.whole) for slot in layout.slots]
-        self._dtype = storage.gradient
-        self._wire_dtype = storage.wire
-        offloaded = storage.trainable and storage.state_store != Store(groups.device)
-        self._parking = storage.state_store.zeros(len(layout.state), self._dtype) if offloaded else None
+        self._dtypes = storage.dtypes
+        offloaded = trainable and storage.state_store != Store(groups.device)
+        self._host_buffer = storage.state_store.zeros(len(layout.state), self._dtypes.gradient) if offloaded else None
         """Where `reduced` rests under offload."""
         self._pool = groups.pool
+        self._streams = groups.streams
         self._device = groups.device
-        transports = [groups.transport("reduce", placement.teams(axis)) for axis in ("weight_shards", "spread")]
-        self._scatter_over = [transport for transport in transports if transport]
-        self._replicas = groups.transport("reduce", placement.teams("replicas"))
+        *scatter_over, self._replicas = (
+            groups.transport("reduce", storage.placement.groups(axis))
+            for axis in (Axis.SHARD, Axis.OPTIMIZER_SHARD, Axis.REPLICATE)
+        )
+        self._scatter_over = [transport for transport in scatter_over if transport]
         self._local: torch.Tensor | None = None
         self._in_local: set[int] = set()
+        self._dropped: set[int] = set()
         self._local_is_borrowed = False
         """It is then the framework's own tensor, which is only read."""
         self.reduced: torch.Tensor | None = None
         """This rank's range, averaged over the ranks that have been heard from."""
         self.used: set[int] = set()
-        """The parameters that received a gradient on this rank. No gradient is not the same as a zero one."""
+        """The parameters that have a gradient. No gradient is not the same as a zero one."""
         self.replicas_differ = False
 
     @property
     def has_local(self) -> bool:
         return self._local is not None
 
-    @property
-    def is_parked(self) -> bool:
-        """`reduced` is then the same memory in every window."""
-        return self._parking is not None
-
-    def wait_until_parked(self) -> None:
-        if self.is_parked and self._device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+    def wait_for_host_buffer(self) -> None:
+        if self._host_buffer is not None:
+            self._streams.host_waits_for_compute()
 
     def add(self, index: int, gradient: torch.Tensor, factor: float) -> None:
         if self._local is None and factor == 1 and self._can_be_sent_as_it_is(gradient):
@@ -68,7 +67,7 @@ class FlatGradients:
 
     def scatter(self) -> Transfer:
         """Send off what this rank has so far, which may be nothing but zeros."""
-        buffer = self._take(len(self._layout.whole), self._dtype) if self._local is None else self._local
+        buffer = self._take(len(self._layout.whole), self._dtypes.accumulate) if self._local is None else self._local
         for index, place in enumerate(self._places):
             if index not in self._in_local:
                 buffer[place].zero_()
@@ -76,8 +75,8 @@ class FlatGradients:
         self._local, self._in_local, self._local_is_borrowed = None, set(), False
         self.replicas_differ = self._replicas is not None
         for transport in self._scatter_over:
-            buffer = self._converted(buffer, self._wire_dtype)
-            mean = self._take(buffer.numel() // transport.size, self._dtype)
+            buffer = self._converted(buffer, self._dtypes.reduce)
+            mean = self._take(buffer.numel() // transport.size, self._dtypes.gradient)
             yield from transport.reduce_scatter(buffer, mean)
             if buffer is not borrowed:
                 self._pool.give_back(buffer)
@@ -91,62 +90,92 @@ class FlatGradients:
 
     def _average_replicas(self) -> Transfer:
         assert self._replicas and self.reduced is not None
-        buffer, self.reduced = self._converted(self.reduced, self._wire_dtype), None
+        self._zero_dropped()
+        buffer, self.reduced = self._converted(self.reduced, self._dtypes.reduce), None
         mean = self._take(buffer.numel() // self._replicas.size, buffer.dtype)
         yield from self._replicas.reduce_scatter(buffer, mean)
         own_range(buffer, self._replicas).copy_(mean)
         self._pool.give_back(mean)
         yield from self._replicas.gather(buffer)
-        self._accumulate(self._converted(buffer, self._dtype))
+        self._accumulate(buffer)
 
-    def mark_used(self, index: int) -> None:
-        """Make room for a gradient that the caller will write to `reduced` itself."""
+    def add_reduced(self, index: int, part: torch.Tensor) -> None:
+        """Add this rank's part of a gradient that is the mean already."""
+        self._zero_dropped()
         if self.reduced is None:
-            self._accumulate(self._take(len(self._layout.state), self._dtype).zero_())
+            self._accumulate(self._take(len(self._layout.state), self._dtypes.gradient).zero_())
+        assert self.reduced is not None
+        self.wait_for_host_buffer()
+        evict(self.reduced[self._layout.slots[index].within(self._layout.state)].add_(part.to(self.reduced.device)))
         self.used.add(index)
+
+    def drop(self, index: int) -> None:
+        """Forget one parameter's gradient."""
+        self.used.discard(index)
+        self._in_local.discard(index)
+        self._dropped.add(index)
+        if not self.used:
+            self.clear()
+
+    def _zero_dropped(self) -> None:
+        """Put off until now, since the others' gradients are usually dropped next."""
+        while self._dropped:
+            place = self._layout.slots[self._dropped.pop()].within(self._layout.state)
+            if self.reduced is not None:
+                self.wait_for_host_buffer()
+                self.reduced[place].zero_()
 
     def clear(self) -> None:
         for buffer in (None if self._local_is_borrowed else self._local, self.reduced):
             if buffer is not None:
                 self._give_back(buffer)
         self._local = self.reduced = None
-        self._in_local, self.used = set(), set()
+        self._in_local, self._dropped, self.used = set(), set(), set()
         self.replicas_differ = self._local_is_borrowed = False
 
     def _can_be_sent_as_it_is(self, gradient: torch.Tensor) -> bool:
         fills_buffer = gradient.numel() == len(self._layout.whole) and gradient.is_contiguous()
-        return fills_buffer and bool(self._scatter_over) and gradient.dtype == self._dtype == self._wire_dtype
+        return (
+            fills_buffer
+            and bool(self._scatter_over)
+            and gradient.dtype == self._dtypes.accumulate == self._dtypes.reduce
+        )
 
     def _writable_local(self) -> torch.Tensor:
         if self._local is None:
-            self._local = self._take(len(self._layout.whole), self._dtype)
+            self._local = self._take(len(self._layout.whole), self._dtypes.accumulate)
         elif self._local_is_borrowed:
-            self._local, self._local_is_borrowed = self._take(len(self._local), self._dtype).copy_(self._local), False
+            self._local, self._local_is_borrowed = (
+                self._take(len(self._local), self._dtypes.accumulate).copy_(self._local),
+                False,
+            )
         return self._local
 
     def _take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         return self._pool.take(numel, dtype, self._device)
 
     def _give_back(self, buffer: torch.Tensor) -> None:
-        if buffer is self._parking:
+        if buffer is self._host_buffer:
             evict(buffer)
         else:
             self._pool.give_back(buffer)
 
     def _accumulate(self, buffer: torch.Tensor) -> None:
+        self._zero_dropped()
+        buffer = self._converted(buffer, self._dtypes.gradient)
         if self.reduced is not None:
             buffer += self.reduced.to(self._device, non_blocking=True)
             self._give_back(self.reduced)
         self.reduced = buffer
-        if self._parking is not None:
-            # From a GPU this copy is only queued. `wait_until_parked` comes before the host reads it.
-            self.reduced = self._parking.copy_(buffer, non_blocking=True)
-            evict(self._parking)
+        if self._host_buffer is not None:
+            # From a GPU this copy is only queued. `wait_for_host_buffer` comes before the host reads it.
+            self.reduced = self._host_buffer.copy_(buffer, non_blocking=True)
+            evict(self._host_buffer)
             self._pool.give_back(buffer)
 
     def _converted(self, buffer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """In a buffer from the pool."""
-        if buffer.dtype == dtype and buffer is not self._parking:
+        if buffer.dtype == dtype and buffer is not self._host_buffer:
             return buffer
         converted = self._take(buffer.numel(), dtype).copy_(buffer, non_blocking=True)
         self._give_back(buffer)

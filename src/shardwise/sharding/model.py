@@ -1,125 +1,168 @@
 """A model whose parameters live in units, wired to a scheduler."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
 
-from shardwise.distributed.coordinator import Call, Coordinator, Level
-from shardwise.distributed.groups import Groups
+from shardwise import torch_internals as internals
+from shardwise.distributed.coordinator import Call, Coordinator, Level, Request, digest
+from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.transports import Transfer, finish
 from shardwise.errors import UsageError
 from shardwise.offload.disk import evict
 from shardwise.offload.stores import Store
-from shardwise.platforms.interface import Parameter, Platform
-from shardwise.sharding.executor import Executor, Sync
-from shardwise.sharding.scheduler import Budgets, Scheduler, UnitPolicy
-from shardwise.sharding.unit import FlatBuffer, Unit
+from shardwise.sharding.driver import Driver, Untrained
+from shardwise.sharding.edits import Edits
+from shardwise.sharding.executor import Executor
+from shardwise.sharding.flat_buffer import FlatBuffer
+from shardwise.sharding.gradients import Gradients
+from shardwise.sharding.parameter import ShardedParameter, require_same_kind, sharded_parameter
+from shardwise.sharding.platform import Platform
+from shardwise.sharding.scheduler import Budgets, Scheduler
+from shardwise.sharding.strangers import Strangers
+from shardwise.sharding.tensors.gathered import GatheredTensor
+from shardwise.sharding.unit import Unit
 from shardwise.timeline import Timeline
-
-
-@dataclass(frozen=True)
-class Slot:
-    """Where one parameter is kept."""
-
-    unit: int
-    buffer: FlatBuffer
-    index: int
-
-    @property
-    def parameter(self) -> Parameter:
-        return self.buffer.parameters[self.index]
-
-    def master(self) -> torch.Tensor:
-        return self.buffer.owned(self.index, self.buffer.weights.master)
-
-    def gradient(self) -> torch.Tensor | None:
-        reduced = self.buffer.gradients.reduced
-        return None if reduced is None else self.buffer.owned(self.index, reduced)
-
-    def part_of(self, full: torch.Tensor) -> torch.Tensor:
-        """This rank's elements of a tensor that has the parameter's true shape."""
-        layout = self.buffer.layout
-        part = full.reshape(-1)[layout.state.within(layout.slots[self.index])]
-        return part.view(self.parameter.shape) if self.buffer.placement.state_shards == 1 else part
-
-
-class Driver(Protocol):
-    """Whatever trains the model: the engine, or the glue behind `fully_shard`."""
-
-    def gradient_factor(self) -> float:
-        """What to multiply an arriving gradient by."""
-
-    def backward_started(self) -> None: ...
-
-    def backward_ended(self, *, failed: bool) -> None: ...
 
 
 class ShardedModel:
     def __init__(
-        self, platform: Platform, groups: Groups, coordinator: Coordinator, budgets: Budgets, timeline: Timeline
+        self,
+        platform: Platform,
+        groups: ProcessGroups,
+        coordinator: Coordinator,
+        *,
+        budgets: Budgets = Budgets(),  # noqa: B008 (frozen)
+        timeline: Timeline | None = None,
+        masters_are_visible: bool = False,
     ) -> None:
         self.platform = platform
         self.groups = groups
-        self.coordinator = coordinator
-        self.timeline = timeline
+        self.coordinator: Coordinator = coordinator
+        self.timeline = timeline or Timeline(platform.profiler_range)
+        self.masters_are_visible = masters_are_visible
+        """The script's own optimizer updates the parameters, as under `fully_shard`."""
         self.units: list[Unit] = []
         self.buffers: list[FlatBuffer] = []
-        self.slots: dict[Parameter, Slot] = {}
-        self.driver: Driver | None = None
-        self.optimizer: Any = None
+        self.parameters: list[ShardedParameter] = []
+        self.driver: Driver = Driver(self) if masters_are_visible else Untrained(self)
+        self.gradients = Gradients(self)
+        self.edits = Edits(self)
+        self.strangers = Strangers(platform.module)
+        self.executor = Executor(self)
+        self.scheduler = Scheduler(budgets, self.executor)
+        self.optimizer: Optimizer | None = None
+        """An engine's."""
+        self.in_optimizer_step = False
+        self.update_count = 0
+        self._ending_backward = False
+        self._handed_over: set[ShardedParameter] = set()
         self._closed = False
-        self._policies: list[UnitPolicy] = []
-        self.executor = Executor(coordinator, groups.pool, timeline)
-        self.scheduler = Scheduler(self._policies, budgets, self.executor)
+        coordinator.served_by(self)
         platform.report_to(self)
 
     def add(self, unit: Unit) -> None:
-        """All ranks add the same units in the same order."""
-        number = len(self.units)
+        """All ranks add the same units in the same order. One may come from a model that this one replaces."""
+        unit.model, unit.number = self, len(self.units)
         self.units.append(unit)
-        self._policies.append(_policy(unit))
-        self.executor.add(unit)
+        self.scheduler.policies.append(unit.policy)
         for buffer in unit.buffers:
-            buffer.connect(self.groups)
+            buffer.number = len(self.buffers)
             self.buffers.append(buffer)
-            for index, parameter in enumerate(buffer.parameters):
-                self.slots[parameter] = Slot(number, buffer, index)
-                parameter.attach(self, functools.partial(self._take_gradient, self.slots[parameter]))
-        for module in unit.modules:
-            self.platform.wrap(module, "forward", functools.partial(self.platform.visit, number))
-
-    def hand_over(self, parameter: Parameter) -> torch.Tensor:
-        """Give up a parameter to its next owner, and return its full masters. All ranks call it."""
-        slot = self.slots.pop(parameter)
-        value = self.full_master(slot)
-        if self.slots.keys().isdisjoint(slot.buffer.parameters):
-            slot.buffer.weights.free()
-        if not self.slots:
-            self.close()
-        return value
+        for parameter in unit.parameters:
+            parameter.number = len(self.parameters)
+            self.parameters.append(parameter)
 
     def barrier(self, name: str, *, open_to_joined: bool = False) -> None:
         """Wait until all ranks have made the same call, or raise on all if they cannot."""
         self.executor.barrier(Call(Level.COLLECTIVE, name, open_to_joined))
 
-    def send_gradients(self) -> None:
-        """Start reducing all that is still local, whatever `no_sync` said. A `barrier` completes it."""
-        self.executor.reduce(range(len(self.units)), Sync.REPLICAS)
+    def serve(self, requests: list[Request]) -> None:
+        self.executor.serve(requests)
 
-    def clear_gradients(self) -> None:
-        for buffer in self.buffers:
-            buffer.gradients.clear()
+    # Forward and backward
 
-    def borrow(self, slots: Sequence[Slot], *, in_backward: bool, writable: bool) -> list[torch.Tensor]:
-        """The full weights of resting parameters."""
-        self.scheduler.borrow(list(dict.fromkeys(slot.unit for slot in slots)), in_backward=in_backward)
-        for slot in slots if writable else ():
-            self.units[slot.unit].expect_edits()
-        return [slot.buffer.view(slot.index) for slot in slots]
+    def is_computing_with(self, parameter: ShardedParameter) -> bool:
+        """Whether an operation on this sharded parameter is part of the model's computation."""
+        return self.scheduler.in_forward or self._in_backward() or self.scheduler.is_pinned(parameter.unit.number)
+
+    def borrow(self, parameters: Sequence[ShardedParameter], *, writable: bool) -> list[torch.Tensor]:
+        """The full weights of sharded parameters, in the compute dtype, until the views of them are gone."""
+        with self.coordinator.lock, internals.without_dispatch_modes():
+            if in_backward := self._in_backward():
+                self.platform.backward_is_running()
+            self.scheduler.borrow(list(dict.fromkeys(p.unit.number for p in parameters)), in_backward=in_backward)
+            for parameter in parameters:
+                parameter.expects_edits |= writable
+            return [parameter.view() for parameter in parameters]
+
+    def begin_backward(self) -> None:
+        self.in_optimizer_step = False  # one may have raised, or have called a closure
+        self.gradients.before_backward()
+        self.driver.backward_started()
+
+    def end_backward(self, *, failed: bool) -> None:
+        """Reduce what is left, and serve the other ranks until their backwards have ended too."""
+        self._ending_backward = True
+        try:
+            with internals.without_dispatch_modes():
+                self.scheduler.after_backward()
+            has_news = self.gradients.await_hooks or bool(self.edits.suspects())
+            try:
+                self.executor.end_backward(f"backward {digest(self.gradients.used())}", has_news=has_news)
+            finally:
+                self.driver.backward_ended(failed=failed)
+            self.gradients.run_post_hooks()
+            self.strangers.refuse_gradients()
+        finally:
+            self._ending_backward = False
+
+    def confer_after_backward(self) -> None:
+        self.gradients.confer()
+        self.edits.compare()
+
+    # Weights between steps
+
+    def read(self, parameter: ShardedParameter) -> torch.Tensor:
+        """Gather a sharded parameter's box as the script sees it. The other ranks serve, wherever they are with us."""
+        if len(parameter.weight_cut().holders) == 1:
+            return parameter.weight_cut().gather_box(parameter.weight_shard().read())
+        with self.coordinator.lock:
+            box = self.executor.read(parameter.number)
+            self.scheduler.serve_after_fetch(in_backward=self._in_backward())
+        return box
+
+    def assign(self, parameter: ShardedParameter, value: torch.Tensor) -> None:
+        """What `data = value` does to a sharded parameter. Views that were taken earlier keep the old values."""
+        require_same_kind(parameter.name, parameter.tensor, value)
+        self.refuse_tie(parameter, value)
+        parameter.release_weights()
+        with torch.no_grad():
+            parameter.tensor.data.copy_(value)
+
+    def source_of(self, value: torch.Tensor) -> ShardedParameter | None:
+        """The parameter whose memory this tensor is, in the script's eyes."""
+        other: ShardedParameter | None
+        if isinstance(value, GatheredTensor):
+            other = getattr(value.copy_of.shard, "parameter", None) if value.copy_of else None
+        elif type(value) is torch.Tensor and value.numel():
+            other = next((p for p in self.parameters if p.is_bound and p.view().data_ptr() == value.data_ptr()), None)
+        else:
+            other = sharded_parameter(value)
+        return other
+
+    def refuse_tie(self, parameter: ShardedParameter, value: torch.Tensor) -> None:
+        """Raise if `value`, which is about to be copied into `parameter`, is the memory of another one."""
+        if (other := self.source_of(value)) and other is not parameter and other.model is self:
+            raise UsageError(
+                f"{parameter.name}.data was assigned the memory of {other.name}, but sharded parameters cannot share "
+                "memory; tie them by assigning one parameter to both modules before sharding, or use copy_"
+            )
+
+    def parameter_was_copied(self, name: str, copy: nn.Parameter) -> None:
+        """The copy is a plain parameter, and stays one."""
 
     def publish(self) -> None:
         """After an update, hand each rank's new weights to the ranks that keep them too."""
@@ -136,15 +179,15 @@ class ShardedModel:
         with self.timeline.waiting():
             for transfer in transfers:
                 finish(transfer)
+        self.update_count += 1
 
     def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None, *, allow_displaced: bool = False) -> None:
-        """Bring masters up to date with whatever the user has written to the weights."""
+        """Bring masters up to date with whatever the script has written to the weights."""
         self.scheduler.release_idle()
         for unit in self.units if self.scheduler.has_pins else ():
-            unit.finish_gather()
+            unit.adopt_edits()
         for buffer in self.buffers if buffers is None else buffers:
-            if buffer.full is not None:
-                buffer.weights.adopt_edits(buffer.full)
+            buffer.weights.adopt_edits_into_masters()
             for parameter in () if allow_displaced else buffer.parameters:
                 if parameter.displaced() is not None:  # it may be a moving average that is about to be swapped out
                     raise UsageError(
@@ -152,36 +195,22 @@ class ShardedModel:
                         "assign the old one back first, or write with copy_"
                     )
 
-    def full_master(self, slot: Slot) -> torch.Tensor:
-        """A copy. All ranks must have met, and adopted edits."""
-        whole, displaced = self.assemble(slot, slot.master()), slot.parameter.displaced()
-        return whole if displaced is None else whole.copy_(displaced)
+    # The end of its life
 
-    def parameter_was_copied(self, name: str, copy: Any) -> None:
-        """The copy is a plain parameter, and stays one."""
+    def hand_over(self, parameter: ShardedParameter) -> torch.Tensor:
+        """Give up a parameter to its next owner, and return its full masters. All ranks call it."""
+        value = parameter.full_master()
+        self.discard(parameter)
+        if len(self._handed_over) == len(self.parameters):
+            self.close()
+        return value
 
-    def write(self, slot: Slot, value: torch.Tensor) -> None:
-        """Set a parameter and its masters. Every rank passes the same value."""
-        self.scheduler.release_idle()
-        self.units[slot.unit].finish_gather()
-        slot.parameter.reclaim()
-        slot.buffer.weights.write(slot.index, value)
-        if slot.buffer.placement.reshards and slot.buffer.full is not None:
-            slot.buffer.view(slot.index).copy_(value)
-
-    def assemble(self, slot: Slot, part: torch.Tensor) -> torch.Tensor:
-        """Join the parts of a parameter's state, or one rank's whole, in its true shape. Ranks must have met."""
-        placement = slot.buffer.placement
-        full = torch.zeros(slot.parameter.shape, dtype=part.dtype, device=self.groups.device)
-        if placement.state_shards == 1 or placement.coordinate(dist.get_rank(), "replicas") == 0:
-            if part.numel() == full.numel():
-                full.copy_(part.view(full.shape))
-            elif part.numel():
-                slot.part_of(full).copy_(part)
-            evict(part)
-        if placement.state_shards > 1:
-            dist.all_reduce(full.view(-1).view(torch.uint8))  # one rank fills each byte, so the sum is exact
-        return full
+    def discard(self, parameter: ShardedParameter) -> None:
+        parameter.release_weights()
+        parameter.release_gradient()
+        self._handed_over.add(parameter)
+        if self._handed_over.issuperset(parameter.buffer.parameters):
+            parameter.buffer.weights.free()
 
     def check_open(self) -> None:
         if self._closed:
@@ -192,19 +221,5 @@ class ShardedModel:
         self.platform.unhook()
         self.groups.pool.clear()
 
-    def _take_gradient(self, slot: Slot, gradient: torch.Tensor) -> None:
-        if not slot.parameter.trainable:
-            return
-        if self.driver is None:
-            raise UsageError(f"{slot.parameter.name} received a gradient, but no engine is training its model")
-        slot.buffer.gradients.add(slot.index, gradient, self.driver.gradient_factor())
-        self.scheduler.gradient_ready(slot.unit, slot.parameter)
-
-
-def _policy(unit: Unit) -> UnitPolicy:
-    return UnitPolicy(
-        size=unit.size,
-        reshards=unit.reshards,
-        gradient_count=sum(len(buffer.parameters) for buffer in unit.buffers if buffer.storage.trainable),
-        has_several_modules=len(unit.modules) > 1,
-    )
+    def _in_backward(self) -> bool:
+        return self.platform.in_backward() and not self._ending_backward

@@ -1,15 +1,17 @@
 """Cut a model into units: the groups of parameters that are gathered and reduced together."""
 
 import functools
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+from torch import nn
+from torch.jit import ScriptModule
 
 from shardwise.config.schema import Zero
-from shardwise.platforms.interface import ModuleNode, Parameter
-from shardwise.sharding.layout import Placement
-from shardwise.sharding.storage import Storage
+from shardwise.distributed.mesh import Placement
+from shardwise.sharding.parameter import ShardedParameter
+from shardwise.sharding.platform import ModuleNode
 
 _LARGEST_UNIT = 1 << 28
 # Small units share a reduction up to this many elements. Larger buckets would only delay the overlap with backward.
@@ -23,36 +25,40 @@ _FEWEST_JOINED_UNITS = 6
 @dataclass
 class UnitPlan:
     name: str
-    placement: Placement
-    parameters: list[Parameter] = field(default_factory=list)
-    modules: Sequence[Any] = ()
+    reshards: bool
+    parameters: list[ShardedParameter] = field(default_factory=list)
+    modules: Sequence[nn.Module] = ()
     """The modules whose forward needs these parameters gathered."""
 
 
-def plan_units(root: ModuleNode, placement: Placement, zero: Zero) -> list[UnitPlan]:
-    reshards, buckets = [], list[UnitPlan]()
+def plan_units(root: ModuleNode, zero: Zero) -> list[UnitPlan]:
+    """Units by module for the parameters that reshard, and buckets for those that stay whole."""
+    units, buckets = [], list[UnitPlan]()
     bucket_limit, filled = min(zero.reduce_bucket_size, _LARGEST_BUCKET), 0
     for node, parameters in _parameters_by_unit(root).items():
-        sharded = [p for p in parameters if placement.reshards and _size([p]) > zero.stage3_param_persistence_threshold]
-        if sharded or (placement.reshards and node is root):
-            reshards.append(UnitPlan(node.name, placement, sharded, [node.module]))
-        taken = set(sharded)
-        if resident := [p for p in parameters if p not in taken]:
+        sharded = [p for p in parameters if p.spec.storage.placement.reshards]
+        if sharded or (zero.stage == 3 and node is root and not isinstance(node.module, ScriptModule)):
+            units.append(UnitPlan(node.name, True, sharded, [node.module]))
+        if resident := [p for p in parameters if not p.spec.storage.placement.reshards]:
             if not buckets or filled + _size(resident) > bucket_limit:
-                buckets.append(UnitPlan(node.name, placement.resident()))
+                buckets.append(UnitPlan(node.name, False))
                 filled = 0
             buckets[-1].parameters += resident
             filled += _size(resident)
-    return [*reshards[:1], *_join_tiny(reshards[1:]), *buckets]
+    return [*units[:1], *_join_tiny(units[1:]), *buckets]
 
 
-def plan_buffers(plan: UnitPlan, storage_of: Mapping[Any, Storage]) -> list[tuple[Storage, list[Parameter]]]:
+def plan_buffers(plan: UnitPlan) -> list[list[ShardedParameter]]:
     """One for each kind of parameter. One that dwarfs the rest stands alone, so that its gradient needs no copy."""
-    large = max(_LARGEST_BUCKET, _size(plan.parameters) // 2)
-    kinds: dict[tuple[Storage, bool], list[Parameter]] = {}
+    sizes = Counter[Placement]()
     for parameter in plan.parameters:
-        kinds.setdefault((storage_of[parameter], _size([parameter]) > large), []).append(parameter)
-    return [(storage, parameters) for (storage, _), parameters in kinds.items()]
+        sizes[parameter.spec.storage.placement] += parameter.spec.local_numel
+    kinds: dict[object, list[ShardedParameter]] = {}
+    for parameter in plan.parameters:
+        storage = parameter.spec.storage
+        is_large = parameter.spec.local_numel > max(_LARGEST_BUCKET, sizes[storage.placement] // 2)
+        kinds.setdefault((storage, parameter.trainable, is_large), []).append(parameter)
+    return list(kinds.values())
 
 
 def _join_tiny(plans: Sequence[UnitPlan]) -> list[UnitPlan]:
@@ -63,7 +69,7 @@ def _join_tiny(plans: Sequence[UnitPlan]) -> list[UnitPlan]:
     joined, filled = list[UnitPlan](), 0
     for plan in plans:
         if not joined or filled + _size(plan.parameters) > limit:
-            joined.append(UnitPlan(plan.name, plan.placement))
+            joined.append(UnitPlan(plan.name, plan.reshards))
             filled = 0
         joined[-1].parameters += plan.parameters
         joined[-1].modules = [*joined[-1].modules, *plan.modules]
@@ -71,16 +77,16 @@ def _join_tiny(plans: Sequence[UnitPlan]) -> list[UnitPlan]:
     return joined
 
 
-def _size(parameters: Sequence[Parameter]) -> int:
-    return sum(math.prod(parameter.shape) for parameter in parameters)
+def _size(parameters: Sequence[ShardedParameter]) -> int:
+    return sum(parameter.spec.local_numel for parameter in parameters)
 
 
-def _parameters_by_unit(root: ModuleNode) -> dict[ModuleNode, list[Parameter]]:
+def _parameters_by_unit(root: ModuleNode) -> dict[ModuleNode, list[ShardedParameter]]:
     """A parameter belongs to the lowest unit that contains all its users."""
     units: dict[int, ModuleNode] = {}
     for node in [root, *_choose_units(root)]:
         units.setdefault(id(node.module), node)
-    shared_by: dict[Parameter, list[ModuleNode]] = {}
+    shared_by: dict[ShardedParameter, list[ModuleNode]] = {}
 
     def visit(node: ModuleNode, enclosing: list[ModuleNode]) -> None:
         if id(node.module) in units:
@@ -91,7 +97,7 @@ def _parameters_by_unit(root: ModuleNode) -> dict[ModuleNode, list[Parameter]]:
             visit(child, enclosing)
 
     visit(root, [])
-    owned: dict[ModuleNode, list[Parameter]] = {unit: [] for unit in units.values()}
+    owned: dict[ModuleNode, list[ShardedParameter]] = {unit: [] for unit in units.values()}
     for parameter, candidates in shared_by.items():
         owned[candidates[-1]].append(parameter)
     return owned

@@ -13,7 +13,7 @@ from typing import Literal, Protocol
 from shardwise.sharding.prefetch import RecordedOrder
 
 Phase = Literal["pre_forward", "pre_backward", "pinned", "on_demand"]
-Ending = Literal["forward", "method", "backward"]
+Ending = Literal["forward", "method"]
 
 
 class Actions(Protocol):
@@ -21,6 +21,12 @@ class Actions(Protocol):
         """Wait until the unit's weights are whole. Except on demand, bind the model's parameters to them."""
 
     def prefetch(self, units: Sequence[int], phase: Phase) -> None: ...
+
+    def adopt_edits(self, unit: int) -> None:
+        """Carry what was written to its gathered weights into the shards."""
+
+    def unbind(self, unit: int) -> None:
+        """Make the parameters look sharded again, while the weights stay gathered."""
 
     def reshard(self, unit: int) -> None: ...
 
@@ -33,7 +39,7 @@ class Actions(Protocol):
         """This rank is done. Others may not be, and cannot go on without it."""
 
 
-@dataclass
+@dataclass(eq=False)
 class UnitPolicy:
     size: int
     reshards: bool
@@ -41,8 +47,10 @@ class UnitPolicy:
     has_several_modules: bool = False
     reshard_after_forward: bool | None = None
     """None leaves it to the reuse distance."""
-    forward_prefetch: Sequence[int] | None = None
-    backward_prefetch: Sequence[int] | None = None
+    reshard_after_backward: bool = True
+    unshard_in_backward: bool = True
+    forward_prefetch: Sequence["UnitPolicy"] | None = None
+    backward_prefetch: Sequence["UnitPolicy"] | None = None
 
 
 @dataclass(frozen=True)
@@ -68,8 +76,9 @@ class Visit:
 
 
 class Scheduler:
-    def __init__(self, policies: Sequence[UnitPolicy], budgets: Budgets, actions: Actions) -> None:
-        self.policies = policies
+    def __init__(self, budgets: Budgets, actions: Actions) -> None:
+        self.policies: list[UnitPolicy] = []
+        policies = self.policies
         self._budgets = budgets
         self._actions = actions
         self._forward_order, self._backward_order = (RecordedOrder(lambda unit: policies[unit].size) for _ in range(2))
@@ -79,6 +88,8 @@ class Scheduler:
         self._predicted: list[int] = []
         self._kept: set[int] = set()
         self._kept_size = 0
+        self._retained: set[int] = set()
+        """Kept from one backward to the next forward."""
         self._asked_for: set[int] = set()
         self._pins: Counter[int] = Counter()
         self._borrowed: set[int] = set()
@@ -94,9 +105,12 @@ class Scheduler:
     def has_pins(self) -> bool:
         return bool(self._pins)
 
+    def is_pinned(self, unit: int) -> bool:
+        return unit in self._pins
+
     def before_forward(self, unit: int | None, *, recomputing: bool) -> Visit:
         if not self._forwards and not recomputing:
-            self.release_idle()
+            self._release_after_pass()
         visit = Visit(unit, self._forwards[-1] if self._forwards else None, recomputing)
         self._forwards.append(visit)
         return visit
@@ -113,7 +127,7 @@ class Scheduler:
             self._prefetch(visit.unit, explicit, self._forward_order, "pre_forward")
 
     def after_forward(self, visit: Visit, *, backward_follows: bool, serve_others: bool = True) -> None:
-        self._forwards.pop()
+        self._forwards.remove(visit)  # not the last, if forward has several threads
         if visit.unit is not None:
             outermost = all(other.unit is None for other in self._forwards)
             if visit.recomputed:
@@ -131,6 +145,7 @@ class Scheduler:
         if not self._forwards and not visit.recomputed and serve_others:
             self._drop_prefetches()
             self._return_borrowed()
+            self._unbind_idle()
             if self._others_may_need_serving:
                 self._others_may_need_serving = False
                 self._actions.serve_others("method" if visit.unit is None else "forward")
@@ -146,9 +161,12 @@ class Scheduler:
         self._backwards = [*(v for v in self._backwards if v not in ended), visit]
         self._stop_keeping(visit.unit)
         self._release(v.unit for v in ended if v.unit is not None)
-        self._unshard(visit.unit, "pre_backward")
-        self._backward_order.enter(visit.unit)
-        self._prefetch(visit.unit, self.policies[visit.unit].backward_prefetch, self._backward_order, "pre_backward")
+        policy = self.policies[visit.unit]
+        (self._retained.discard if policy.reshard_after_backward else self._retained.add)(visit.unit)
+        if policy.unshard_in_backward:
+            self._unshard(visit.unit, "pre_backward")
+            self._backward_order.enter(visit.unit)
+            self._prefetch(visit.unit, policy.backward_prefetch, self._backward_order, "pre_backward")
         if finished := [unit for unit in self._awaiting_reduce if all(v.unit != unit for v in self._backwards)]:
             for unit in finished:
                 del self._awaiting_reduce[unit]
@@ -172,10 +190,10 @@ class Scheduler:
         self._arrived.clear()
         self._awaiting_reduce.clear()
         self._release(visit.unit for visit in ended if visit.unit is not None)
-        self.release_idle()
+        self._release_after_pass()
+        self._unbind_idle()
         self._others_may_need_serving = self.in_forward
         self._actions.reduce(range(len(self.policies)))
-        self._actions.serve_others("backward")
 
     def borrow(self, units: Sequence[int], *, in_backward: bool) -> None:
         """Make weights whole for code outside their unit's forward, until its views of them are gone."""
@@ -183,6 +201,10 @@ class Scheduler:
         self._borrowed.update(units)
         for unit in units:
             self._actions.unshard(unit, "on_demand")
+        self.serve_after_fetch(in_backward=in_backward)
+
+    def serve_after_fetch(self, *, in_backward: bool) -> None:
+        """Other ranks may fetch more than this one did. It serves them now, or when its pass ends."""
         if self._forwards:
             self._others_may_need_serving = True
         elif not in_backward:
@@ -195,11 +217,34 @@ class Scheduler:
             self._actions.unshard(unit, "pinned")
 
     def unpin(self, units: Sequence[int]) -> None:
+        for unit in units:
+            self._actions.adopt_edits(unit)  # while they still count as made under a pin
         self._pins -= Counter(units)
         self._release(units)
+        if not self._forwards and not self._backwards:
+            self._unbind_idle()
 
     def release_idle(self) -> None:
         """Free all that is not running or pinned. It could be out of date after the next update."""
+        if self._retained or self._kept or self._borrowed or self._predicted or self._asked_for:
+            retained, self._retained = self._retained, set()
+            self._release_after_pass()
+            self._release(retained)
+
+    def release(self, units: Sequence[int]) -> None:
+        """Free these, unless they are running or pinned."""
+        for unit in units:
+            self._stop_keeping(unit)
+            self._retained.discard(unit)
+        self._release(units)
+
+    def _unbind_idle(self) -> None:
+        """Between passes, only a pin lets the script see gathered weights."""
+        for unit in self._kept | self._retained:
+            if unit not in self._pins and all(visit.unit != unit for visit in self._forwards + self._backwards):
+                self._actions.unbind(unit)
+
+    def _release_after_pass(self) -> None:
         idle = [*self._kept, *self._borrowed]
         self._kept, self._kept_size, self._borrowed = set(), 0, set()
         self._release(idle)
@@ -210,7 +255,8 @@ class Scheduler:
         self._return_borrowed()
         self._actions.unshard(unit, phase)
 
-    def _prefetch(self, unit: int, explicit: Sequence[int] | None, order: RecordedOrder, phase: Phase) -> None:
+    def _prefetch(self, unit: int, chosen: Sequence[UnitPolicy] | None, order: RecordedOrder, phase: Phase) -> None:
+        explicit = None if chosen is None else [self.policies.index(p) for p in chosen if p in self.policies]
         room = self._budgets.max_live - self._kept_size - self.policies[unit].size
         outdated = self._predicted
         self._predicted = order.upcoming(unit, min(self._budgets.prefetch, room)) if explicit is None else []
@@ -251,7 +297,7 @@ class Scheduler:
 
     def _release(self, units: Iterable[int]) -> None:
         for unit in dict.fromkeys(units):
-            if unit in self._predicted or unit in self._kept or unit in self._asked_for:
+            if unit in self._predicted or unit in self._kept or unit in self._asked_for or unit in self._retained:
                 continue
             running = [visit.unit for visit in self._forwards + self._backwards]
             if unit not in running and unit not in self._borrowed and unit not in self._pins:

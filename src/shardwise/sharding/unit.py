@@ -1,100 +1,93 @@
-"""A unit's memory: one flat buffer for each kind of parameter in it."""
+"""A group of parameters that are gathered and reduced together."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
+from enum import Enum, IntEnum
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 
-from shardwise.distributed.groups import Groups
 from shardwise.distributed.heap import release_freed_pages
-from shardwise.distributed.pool import BufferPool, has_views
-from shardwise.distributed.transports import Transfer, Transport, finish
-from shardwise.platforms.interface import Parameter
-from shardwise.sharding.flat_gradients import FlatGradients
-from shardwise.sharding.flat_weights import FlatWeights
-from shardwise.sharding.layout import Placement, lay_out
+from shardwise.distributed.pool import BufferPool
+from shardwise.distributed.transports import Transfer, finish
+from shardwise.sharding.flat_buffer import FlatBuffer
+from shardwise.sharding.parameter import ShardedParameter
 from shardwise.sharding.partition import UnitPlan, plan_buffers
-from shardwise.sharding.storage import Storage
+from shardwise.sharding.scheduler import UnitPolicy
+from shardwise.torch_internals import has_views, never_compiled
+
+if TYPE_CHECKING:
+    from shardwise.sharding.model import ShardedModel
 
 
-class FlatBuffer:
-    def __init__(self, parameters: Sequence[Parameter], storage: Storage, placement: Placement) -> None:
-        self.parameters = parameters
-        self.storage = storage
-        self.placement = placement if storage.trainable else placement.without_state()
-        self.layout = lay_out([p.shape for p in parameters], self.placement, dist.get_rank())
-        self.weights = FlatWeights(self.layout, self.placement, storage)
-        self._places = [_place(p.shape, slot.start) for p, slot in zip(parameters, self.layout.slots, strict=True)]
-        self._owned = [slot.within(self.layout.state) for slot in self.layout.slots]
-        self.full = None if placement.reshards else self.weights.shard
-        """All the weights, in the compute dtype. At rest, a transient buffer has none."""
+class UnitState(Enum):
+    SHARDED = 1
+    """Only this rank's shard holds memory. The parameters fetch their values when they are used."""
+    GATHERED = 2
+    """The full weights are here or on their way, but the parameters still look sharded."""
+    UNSHARDED = 3
+    """The parameters are plain views of the full weights. A unit that does not reshard is always so."""
 
-    def connect(self, groups: Groups) -> None:
-        self.gather_over: Transport | None = groups.transport("gather", self.placement.teams("weight_shards"))
-        self.publish_over: Transport | None = groups.transport("gather", self.placement.teams("spread"))
-        self.gradients = FlatGradients(self.layout, self.placement, self.storage, groups)
 
-    def view(self, index: int) -> torch.Tensor:
-        """One parameter's full weights."""
-        assert self.full is not None
-        shape, strides, start = self._places[index]
-        return self.full.as_strided(shape, strides, self.full.storage_offset() + start)
+class Sync(IntEnum):
+    """How far a unit's gradients travel during backward."""
 
-    def owned(self, index: int, state: torch.Tensor) -> torch.Tensor:
-        """One parameter's part of this rank's masters or gradients: flat, unless state is not cut at all."""
-        part = state[self._owned[index]]
-        return part.view(self.parameters[index].shape) if self.placement.state_shards == 1 else part
+    NONE = 0
+    SHARDS = 1
+    REPLICAS = 2
 
 
 class Unit:
     def __init__(
-        self,
-        plan: UnitPlan,
-        storage_of: Mapping[Any, Storage],
-        value_of: Callable[[Any], torch.Tensor],
-        device: torch.device,
+        self, plan: UnitPlan, model: "ShardedModel", value_of: Callable[[ShardedParameter], torch.Tensor]
     ) -> None:
-        """Takes the parameters over one at a time, so that at most one exists twice."""
+        """Takes the parameters over one at a time, so that at most one exists twice. Collective."""
+        self.model, groups = model, model.groups
+        self.number = len(model.units)
+        """Its place among the model's units."""
         self.name = plan.name
         self.modules = plan.modules
-        self.reshards = plan.placement.reshards
-        self._device = device
+        self.parameters = plan.parameters
+        self.reshards = plan.reshards
+        self.state = UnitState.SHARDED if plan.reshards else UnitState.UNSHARDED
+        self.sync = Sync.REPLICAS
+        self.gradient_factor = 1.0
+        """What its mean gradients are multiplied by."""
+        self.device = groups.device
         self._gathers: list[Transfer] = []
-        self.bound = False
-        self._lent_for_writing = False
-        self.buffers = [FlatBuffer(members, kind, plan.placement) for kind, members in plan_buffers(plan, storage_of)]
+        self.buffers = [FlatBuffer(members, groups) for members in plan_buffers(plan)]
         for buffer in self.buffers:
             for index, parameter in enumerate(buffer.parameters):
                 buffer.weights.write(index, value_of(parameter))
-                if self.reshards:
-                    parameter.rest(buffer.storage.compute, device)
-                else:
-                    parameter.bind(buffer.view(index))
-        if self.size > 1 << 16:
+                parameter.place(self, buffer, index)
+        size = sum(len(buffer.layout.whole) for buffer in self.buffers)
+        trained = sum(parameter.trainable for parameter in self.parameters)
+        self.policy = UnitPolicy(size, self.reshards, trained, has_several_modules=len(self.modules) > 1)
+        if size > 1 << 16:
             release_freed_pages()
-
-    @property
-    def size(self) -> int:
-        return sum(len(buffer.layout.whole) for buffer in self.buffers)
 
     @property
     def present(self) -> bool:
         """The full weights are here, or on their way."""
-        return all(buffer.full is not None for buffer in self.buffers)
+        return self.state is not UnitState.SHARDED or not self.buffers
 
     @property
     def viewed(self) -> bool:
         return any(buffer.full is not None and has_views(buffer.full) for buffer in self.buffers)
 
+    @never_compiled
+    def visit(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the forward of one of its modules."""
+        return self.model.platform.visit(self.number, forward, args, kwargs)
+
     def start_gather(self, pool: BufferPool, *, keep: bool) -> list[Transfer]:
         """Without `keep` this rank only serves others, and the caller must finish the transfers returned."""
+        self.adopt_edits()
         transfers = []
         for buffer in self.buffers:
-            full = pool.take(len(buffer.layout.whole), buffer.storage.compute, self._device)
+            full = pool.take(len(buffer.layout.whole), buffer.storage.dtypes.compute, self.device)
             transfer = buffer.weights.gather(full, buffer.gather_over)
             if keep:
-                buffer.full = full
+                buffer.full, self.state = full, UnitState.GATHERED
                 self._gathers.append(transfer)
             else:
                 transfer = _then_give_back(transfer, full, pool)
@@ -107,35 +100,35 @@ class Unit:
             finish(self._gathers.pop(0))
 
     def bind(self) -> None:
-        if not self.bound:
-            self.bound = True
-            for buffer in self.buffers:
-                for index, parameter in enumerate(buffer.parameters):
-                    parameter.bind(buffer.view(index))
+        """From GATHERED to UNSHARDED."""
+        if self.state is UnitState.GATHERED:
+            self.state = UnitState.UNSHARDED
+            for parameter in self.parameters:
+                parameter.bind(parameter.view())
 
-    def expect_edits(self) -> None:
-        self._lent_for_writing = True
+    def unbind(self) -> None:
+        """Back to GATHERED, keeping what was written meanwhile."""
+        self.adopt_edits(final=True)
+        if self.reshards and self.state is UnitState.UNSHARDED:
+            self.state = UnitState.GATHERED
+            for parameter in self.parameters:
+                parameter.unbind()
 
     def reshard(self, pool: BufferPool) -> None:
         self.finish_gather()
+        self.unbind()
+        self.state = UnitState.SHARDED
         for buffer in self.buffers:
-            if buffer.full is None:
-                continue
-            assigned = [parameter.displaced() for parameter in buffer.parameters] if self.bound else []
-            written = [p.rest(buffer.storage.compute, self._device) for p in buffer.parameters] if self.bound else []
-            if self._lent_for_writing or any(written):
-                buffer.weights.adopt_edits(buffer.full)
-            for index, value in enumerate(assigned):
-                if value is not None:
-                    buffer.weights.write(index, value)
-            full, buffer.full = buffer.full, None
-            pool.give_back(full)
-        self.bound = self._lent_for_writing = False
+            if buffer.full is not None:
+                full, buffer.full = buffer.full, None
+                pool.give_back(full)
 
-
-def _place(shape: tuple[int, ...], start: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    """Worked out once, since a model of small layers makes thousands of views a step."""
-    return shape, torch.empty(shape, device="meta").stride(), start
+    def adopt_edits(self, *, final: bool = False) -> None:
+        """Carry what was written to the gathered weights into this rank's shard. If `final`, no more will be."""
+        for parameter in self.parameters if self.reshards and self.state is not UnitState.SHARDED else ():
+            if parameter.may_be_edited():
+                self.finish_gather()
+                parameter.adopt_edits(final=final)
 
 
 def _then_give_back(transfer: Transfer, full: torch.Tensor, pool: BufferPool) -> Transfer:

@@ -5,100 +5,79 @@ from typing import Any
 import torch
 
 from shardwise.errors import UsageError
-from shardwise.platforms.pytorch.parameter import link_of
-from shardwise.sharding.model import ShardedModel, Slot
+from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
+from shardwise.sharding.tensors.sharded import as_plain
 
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
-    """A copy of the master weights."""
-    model, slot = _barrier(param, "safe_get_full_fp32_param")
-    model.adopt_edits([slot.buffer], allow_displaced=True)
-    return _widened(model.full_master(slot))
+    """Gather the master weights of `param`, a parameter of a sharded model, into a new tensor."""
+    parameter = _enter(param, "safe_get_full_fp32_param")
+    parameter.model.adopt_edits([parameter.buffer], allow_displaced=True)
+    return _widened(parameter.full_master())
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
-    model, slot = _barrier(param, "safe_set_full_fp32_param", value)
-    model.write(slot, value.detach())
+    """Set the weights of `param` to `value`, which has its whole shape. The masters get it without rounding."""
+    _enter(param, "safe_set_full_fp32_param", value).write(as_plain(value))
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
-    """Between backward and the update: the mean over ranks, unscaled and not yet clipped. None if there is none."""
-    model, slot = _barrier(param, "safe_get_full_grad", gradients=True)
-    factor, gradient = _unscaling(model), slot.gradient()
-    used = model.coordinator.share(torch.tensor([slot.index in slot.buffer.gradients.used], device="cpu")).any()
-    return _widened(model.assemble(slot, gradient)) * factor if used and gradient is not None else None
+    """Gather `param.grad` into a new tensor: the mean over ranks, unscaled and not yet clipped. None if it has none."""
+    parameter = _enter(param, "safe_get_full_grad")
+    gradient = parameter.tensor.grad if parameter.trainable else None
+    return None if gradient is None else _widened(as_plain(gradient)).to(parameter.model.groups.device)
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
-    """Replace what `safe_get_full_grad` would return."""
-    model, slot = _barrier(param, "safe_set_full_grad", value, gradients=True)
-    if not slot.parameter.trainable:
-        raise UsageError(f"{slot.parameter.name} is not trained, so it has no gradient")
-    slot.buffer.gradients.mark_used(slot.index)
-    gradient = slot.gradient()
-    assert gradient is not None
-    gradient.copy_(_widened(slot.part_of(value.detach())) / _unscaling(model))
+    """Replace what `safe_get_full_grad(param)` would return by `value`."""
+    parameter = _enter(param, "safe_set_full_grad", value)
+    if not parameter.trainable:
+        raise UsageError(f"{parameter.name} is not trained, so it has no gradient")
+    if parameter.tensor.grad is None:
+        parameter.buffer.gradients.add_reduced(parameter.index, parameter.master().new_zeros(()))
+    parameter.gradient_shard().write(as_plain(value))
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
-    """Such as "exp_avg" or "step". None before the parameter's first update."""
-    model, slot = _barrier(param, "safe_get_full_optimizer_state")
-    value, kinds = _state(model, slot, optim_state_key)
-    if not kinds:
+    """Gather the state of `param` under `optim_state_key`, such as "exp_avg". None before its first update."""
+    parameter = _enter(param, "safe_get_full_optimizer_state")
+    if (value := _state(parameter).get(optim_state_key)) is None:
         return None
-    if isinstance(kinds[0], str):
-        part = torch.empty(0, dtype=getattr(torch, kinds[0])) if value is None else value
-        return _widened(model.assemble(slot, part))
-    return torch.tensor(kinds[0])
+    if isinstance(value, torch.Tensor) and value.shape == parameter.shape and optim_state_key != "step":
+        return _widened(as_plain(value)).to(parameter.model.groups.device, copy=True)
+    return torch.tensor(torch.as_tensor(value).tolist())
 
 
 def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, optim_state_key: str) -> None:
-    model, slot = _barrier(param, "safe_set_full_optimizer_state", value)
-    kept, kinds = _state(model, slot, optim_state_key)
-    if not kinds or not isinstance(kinds[0], str):
-        raise UsageError(f"the optimizer has no {optim_state_key!r} of the shape of {slot.parameter.name} yet")
-    if kept is not None:
-        kept.copy_(value.detach() if kept.shape == value.shape else slot.part_of(value.detach()))
+    """Overwrite the state of `param` under `optim_state_key` with `value`, which has the parameter's whole shape."""
+    parameter = _enter(param, "safe_set_full_optimizer_state", value)
+    kept = _state(parameter).get(optim_state_key)
+    if not isinstance(kept, torch.Tensor) or kept.shape != parameter.shape or optim_state_key == "step":
+        raise UsageError(f"the optimizer has no {optim_state_key!r} of the shape of {parameter.name} yet")
+    kept.copy_(as_plain(value))
 
 
-def _barrier(
-    param: torch.Tensor, call: str, value: torch.Tensor | None = None, *, gradients: bool = False
-) -> tuple[ShardedModel, Slot]:
-    link = link_of(param)
-    if link is None:
+def _enter(param: torch.Tensor, call: str, value: torch.Tensor | None = None) -> ShardedParameter:
+    parameter = sharded_parameter(param)
+    if parameter is None:
         raise UsageError(f"{call} needs a parameter of a model that has been through initialize")
-    if value is not None and value.shape != link.shape:
-        raise UsageError(f"{link.name} has shape {list(link.shape)}, but the value has shape {list(value.shape)}")
-    if gradients:
-        link.owner.send_gradients()
-    link.owner.barrier(f"{call}({link.name})")
-    return link.owner, link.owner.slots[link]
+    if value is not None and value.shape != parameter.shape:
+        raise UsageError(
+            f"{parameter.name} has shape {list(parameter.shape)}, but the value has shape {list(value.shape)}"
+        )
+    if call.endswith("_grad"):
+        parameter.model.gradients.send()
+    parameter.model.barrier(f"{call}({parameter.name})")
+    if call.endswith("_grad"):
+        parameter.model.gradients.settle(all_are_here=True)
+    return parameter
 
 
-def _optimizer(model: ShardedModel) -> Any:
-    if model.optimizer is None:
-        raise UsageError("gradients and optimizer state are kept by an engine with an optimizer, and this has none")
-    return model.optimizer
-
-
-def _unscaling(model: ShardedModel) -> float:
-    optimizer = _optimizer(model)
-    return float(optimizer.unscaling(optimizer.measure(norm=False)))
-
-
-def _state(model: ShardedModel, slot: Slot, key: str) -> tuple[Any, list[Any]]:
-    """This rank's entry, and from each rank that has one: its dtype if it has one value per element, or its value."""
-    optimizer = _optimizer(model)
-    master = next((row.master for row in optimizer.rows if row.slot is slot), None)
-    value = optimizer.state.get(master, {}).get(key)
-    kind: Any
-    if value is None or master is None or not master.numel():
-        value = kind = None
-    elif key != "step" and isinstance(value, torch.Tensor) and value.shape == master.shape:
-        kind = str(value.dtype).removeprefix("torch.")
-    else:
-        kind = torch.as_tensor(value).tolist()
-    return value, [kind for kind in model.coordinator.share_json(kind) if kind is not None]
+def _state(parameter: ShardedParameter) -> dict[str, Any]:
+    if (optimizer := parameter.model.optimizer) is None:
+        raise UsageError("only an engine with an optimizer knows a parameter's optimizer state; read optimizer.state")
+    state: dict[str, Any] = optimizer.state.get(parameter.tensor, {})
+    return state
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,23 +9,27 @@ from torch import nn
 
 from shardwise.errors import UsageError
 from shardwise.platforms.choice import as_module
-from shardwise.platforms.pytorch.parameter import link_of
+from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
+from shardwise.sharding.tensors.sharded import as_plain
 
 
 def full_state_dict(
     model: Any, *, masters: bool = True, rank0_only: bool = False, exclude_frozen_parameters: bool = False
 ) -> dict[str, Any]:
-    """A copy on the CPU that the plain model can load. Tied names share one tensor. All ranks call it.
+    """Copy a model's state to the CPU, in a dict that the plain model can load. All ranks call it.
 
-    With `masters`, trained weights have the precision that the optimizer keeps; without, that of the forward pass.
-    With `rank0_only`, the other ranks hold one parameter at a time and return an empty dict.
+    Args:
+        model: A sharded or plain torch module, or a Cell. Tied names share one tensor in the result.
+        masters: Give trained weights in the precision that the optimizer keeps, not that of the forward pass.
+        rank0_only: The other ranks hold one parameter at a time, and return an empty dict.
+        exclude_frozen_parameters: Leave out those that do not require a gradient.
     """
     state = as_module(model).state_dict(keep_vars=True)
-    links = {key: link for key, value in state.items() if isinstance(value, torch.Tensor) and (link := link_of(value))}
-    for owner in dict.fromkeys(link.owner for link in links.values()):
-        if masters or any(unit.reshards for unit in owner.units):
-            owner.barrier("full_state_dict")
-            owner.adopt_edits(allow_displaced=True)
+    parameters = _sharded(state)
+    for sharded in dict.fromkeys(parameter.model for parameter in parameters.values()):
+        if masters or any(unit.reshards for unit in sharded.units):
+            sharded.barrier("full_state_dict")
+            sharded.adopt_edits(allow_displaced=True)
     keep = not rank0_only or dist.get_rank() == 0
     copies: dict[int, torch.Tensor | None] = {}
     whole = {}
@@ -33,34 +37,43 @@ def full_state_dict(
         if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
             continue
         if isinstance(value, torch.Tensor) and id(value) not in copies:
-            tensor = _whole(links[key], masters) if key in links else value.detach().clone()
+            tensor = _whole(parameters[key], masters) if key in parameters else value.detach().clone()
             copies[id(value)] = tensor.cpu() if keep else None
         whole[key] = copies.get(id(value), value)
     return whole if keep else {}
 
 
 def load_full_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool = True) -> None:
-    """The reverse of `full_state_dict`. Masters get the values unrounded. Every rank passes the same `state`."""
+    """The reverse of `full_state_dict`. Masters get the values unrounded. All ranks call it.
+
+    Args:
+        model: A sharded or plain torch module, or a Cell.
+        state: The same on every rank. One name of a tied weight is enough.
+        strict: Raise, before anything is changed, if a name is missing or unknown.
+    """
     model = as_module(model)
     current = model.state_dict(keep_vars=True)
-    links = {key: link for key, value in current.items() if torch.is_tensor(value) and (link := link_of(value))}
-    given = {id(current[key]) for key in current.keys() & state.keys()}  # one name of a tied weight is enough
+    parameters = _sharded(current)
+    given = {id(current[key]) for key in current.keys() & state.keys()}
     missing = [key for key, value in current.items() if id(value) not in given]
     unexpected = [key for key in state if key not in current]
     if strict and (missing or unexpected):
         raise UsageError(f"the state dict does not fit the model: missing {missing}, unexpected {unexpected}")
     for key in filter(state.__contains__, current):
-        shape = links[key].shape if key in links else getattr(current[key], "shape", None)
+        shape = getattr(current[key], "shape", None)
         if shape is not None and state[key].shape != shape:
             raise UsageError(f"{key} has shape {list(shape)}, but {list(state[key].shape)} in the state dict")
-    for key in filter(state.__contains__, links):
-        links[key].owner.write(links[key].owner.slots[links[key]], state[key].detach())
-    model.load_state_dict({key: value for key, value in state.items() if key not in links}, strict=False)
+    for key in filter(state.__contains__, parameters):
+        parameters[key].write(as_plain(state[key]))
+    model.load_state_dict({key: value for key, value in state.items() if key not in parameters}, strict=False)
 
 
-def _whole(link: Any, masters: bool) -> torch.Tensor:
-    slot = link.owner.slots[link]
-    if not masters and not slot.buffer.placement.reshards:
-        return torch.clone(link.tensor.detach())
-    whole: torch.Tensor = link.owner.full_master(slot)
-    return whole if masters else whole.to(slot.buffer.storage.compute)
+def _sharded(state: Mapping[str, Any]) -> dict[str, ShardedParameter]:
+    return {key: p for key, value in state.items() if torch.is_tensor(value) and (p := sharded_parameter(value))}
+
+
+def _whole(parameter: ShardedParameter, masters: bool) -> torch.Tensor:
+    if not masters and not parameter.unit.reshards:
+        return torch.clone(parameter.tensor.detach())
+    whole = parameter.full_master()
+    return whole if masters else whole.to(parameter.spec.storage.dtypes.compute)

@@ -4,18 +4,21 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardwise.errors import UsageError
-from shardwise.platforms.pytorch.parameter import TorchParameter, link_of
+from shardwise.sharding.model import ShardedModel
+from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 
 
 class GatheredParameters:
-    """Inside, `params` hold their full values and can be edited. All ranks enter it.
+    """A block inside which parameters are plain, whole tensors that can be read and edited. All ranks enter it.
 
-    With `modifier_rank`, that rank's edits reach all ranks. Without, every rank must make the same edits.
-    `fwd_module` is accepted for DeepSpeed's sake: weights read by another module are found by themselves.
+    Args:
+        params: A parameter, or several in any order. None, and those that are not sharded, are passed over.
+        modifier_rank: The rank of the job whose edits reach all ranks. Without one, every rank must make the same.
+        fwd_module: Accepted for DeepSpeed's sake. Weights that another module reads are found by themselves.
+        enabled: If False, the block does nothing.
     """
 
     def __init__(
@@ -26,46 +29,37 @@ class GatheredParameters:
         enabled: bool = True,
     ) -> None:
         tensors: list[Any] = [params] if params is None or hasattr(params, "shape") else list(params)
-        pairs = [(link_of(tensor), tensor) for tensor in tensors if enabled and tensor is not None]
-        if any(link and torch.is_tensor(tensor) and link.tensor is not tensor for link, tensor in pairs):
-            raise UsageError("under fully_shard, call unshard on the module, or use full_state_dict")
+        found = {parameter for parameter in map(sharded_parameter, tensors if enabled else ()) if parameter}
         self._modifier_rank = modifier_rank
-        self._links: dict[Any, list[TorchParameter]] = {}
+        self._parameters: dict[ShardedModel, list[ShardedParameter]] = {}
         # The caller's order may differ by rank: transformers passes the members of a set.
-        for link in sorted({link for link, _ in pairs if link}, key=_place):
-            self._links.setdefault(link.owner, []).append(link)
-        if self._links and modifier_rank is not None and not 0 <= modifier_rank < dist.get_world_size():
-            raise UsageError(f"modifier_rank is {modifier_rank}, but the job has {dist.get_world_size()} rank(s)")
+        for parameter in sorted(found, key=lambda p: (p.model.coordinator.number, p.number)):
+            self._parameters.setdefault(parameter.model, []).append(parameter)
+        for model in self._parameters:
+            if modifier_rank is not None and modifier_rank not in model.groups.ranks:
+                raise UsageError(
+                    f"modifier_rank is {modifier_rank}, but the model lies on {model.coordinator.size} rank(s)"
+                )
 
     def __enter__(self) -> None:
-        for owner, links in self._links.items():
-            units = self._transient_units(owner, links)
-            owner.scheduler.pin(units)
-            if units and not owner.scheduler.in_forward and not owner.platform.in_backward():
-                owner.executor.serve_others("forward")
+        for model, parameters in self._parameters.items():
+            if units := _units(parameters):
+                model.scheduler.pin(units)
+                model.scheduler.serve_after_fetch(in_backward=model.platform.in_backward())
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        for owner, links in self._links.items():
-            units = self._transient_units(owner, links)
+        for model, parameters in self._parameters.items():
             try:
                 if self._modifier_rank is not None and error_type is None:
-                    owner.barrier(f"the end of GatheredParameters({len(links)} from {links[0].name})")
-                    for link in links:
-                        if not owner.slots[link].buffer.placement.reshards:
-                            link.reclaim()
-                        link.tensor.data = link.tensor.data.contiguous()
-                        dist.broadcast(link.tensor.data.view(-1).view(torch.uint8), self._modifier_rank)
+                    model.barrier(f"the end of GatheredParameters({len(parameters)} from {parameters[0].name})")
+                    for parameter in parameters:
+                        parameter.reclaim()
+                        model.groups.broadcast(parameter.view(), self._modifier_rank)
             finally:
-                for unit in units:
-                    owner.units[unit].expect_edits()
-                owner.scheduler.unpin(units)
-
-    @staticmethod
-    def _transient_units(owner: Any, links: list[TorchParameter]) -> list[int]:
-        return [unit for unit in dict.fromkeys(owner.slots[link].unit for link in links) if owner.units[unit].reshards]
+                for parameter in parameters:
+                    parameter.expects_edits = parameter.unit.reshards
+                model.scheduler.unpin(_units(parameters))
 
 
-def _place(link: TorchParameter) -> tuple[int, int, int, int]:
-    """The same on all ranks."""
-    slot = link.owner.slots[link]
-    return link.owner.coordinator.party, slot.unit, link.owner.units[slot.unit].buffers.index(slot.buffer), slot.index
+def _units(parameters: list[ShardedParameter]) -> list[int]:
+    return list(dict.fromkeys(parameter.unit.number for parameter in parameters if parameter.unit.reshards))

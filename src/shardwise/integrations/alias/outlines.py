@@ -13,28 +13,28 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise.platforms.pytorch.resting import Resting
+from shardwise.sharding.tensors.parameters import ReshardedParameter
+from shardwise.torch_internals import SAVE_TO_STATE_DICT, buffers_of, parameters_of
 
 
 @contextlib.contextmanager
 def outlines_only() -> Iterator[None]:
-    """Resting parameters appear as meta tensors, so code that does need their values raises."""
-    module_class: Any = nn.Module
-    plain = module_class._save_to_state_dict
+    """Sharded parameters appear as meta tensors, so code that does need their values raises."""
+    plain = getattr(nn.Module, SAVE_TO_STATE_DICT)
 
     def save_outlines(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         plain(module, state, prefix, True)
-        for name, tensor in () if keep_vars else (*module._parameters.items(), *module._buffers.items()):
-            if isinstance(tensor, Resting):
+        for name, tensor in () if keep_vars else (*parameters_of(module).items(), *buffers_of(module).items()):
+            if isinstance(tensor, ReshardedParameter):
                 state[prefix + name] = torch.empty_like(tensor, device="meta")
             elif tensor is not None and prefix + name in state:
                 state[prefix + name] = tensor.detach()
 
-    module_class._save_to_state_dict = save_outlines
+    setattr(nn.Module, SAVE_TO_STATE_DICT, save_outlines)
     try:
         yield
     finally:
-        module_class._save_to_state_dict = plain
+        setattr(nn.Module, SAVE_TO_STATE_DICT, plain)
 
 
 def saving_what_is_given(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +42,9 @@ def saving_what_is_given(save_pretrained: Callable[..., Any]) -> Callable[..., A
 
     @functools.wraps(save_pretrained)
     def save(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if "state_dict" not in kwargs or not any(isinstance(tensor, Resting) for tensor in model.parameters()):
+        if "state_dict" not in kwargs or not any(
+            isinstance(tensor, ReshardedParameter) for tensor in model.parameters()
+        ):
             return save_pretrained(model, *args, **kwargs)
         if kwargs["state_dict"] is None and dist.get_rank() == 0:
             return save_pretrained(model, *args, **kwargs)

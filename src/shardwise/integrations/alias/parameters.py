@@ -3,7 +3,10 @@
 import enum
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardwise.sharding.parameter import ShardedParameter
 
 
 class ZeroParamStatus(enum.Enum):
@@ -12,18 +15,13 @@ class ZeroParamStatus(enum.Enum):
     INFLIGHT = 3
 
 
-def _status(link: Any) -> ZeroParamStatus:
-    unit = link.owner.units[link.owner.slots[link].unit]
-    return ZeroParamStatus.NOT_AVAILABLE if unit.reshards and not unit.bound else ZeroParamStatus.AVAILABLE
-
-
-_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
-    "ds_active_sub_modules": lambda link: set(),  # scripts look at it, or clear it, before they gather
-    "ds_id": lambda link: list(link.owner.slots).index(link),
-    "ds_numel": lambda link: link.tensor.numel(),
-    "ds_shape": lambda link: link.tensor.shape,
-    "ds_status": _status,
-    "partition_numel": lambda link: lambda: math.ceil(link.tensor.numel() / link.owner.coordinator.size),
+_ATTRIBUTES: dict[str, Callable[["ShardedParameter"], Any]] = {
+    "ds_active_sub_modules": lambda sharded: set(),  # scripts look at it, or clear it, before they gather
+    "ds_id": lambda sharded: sharded.number,
+    "ds_numel": lambda sharded: sharded.tensor.numel(),
+    "ds_shape": lambda sharded: sharded.tensor.shape,
+    "ds_status": lambda sharded: ZeroParamStatus.AVAILABLE if sharded.is_bound else ZeroParamStatus.NOT_AVAILABLE,
+    "partition_numel": lambda sharded: lambda: math.ceil(sharded.tensor.numel() / sharded.model.coordinator.size),
 }
 _INSTEAD = {
     "ds_tensor": "a shard is cut from many parameters together; use the parameter itself, which fetches its values",
@@ -46,11 +44,11 @@ class _AtStage3:
     def __get__(self, parameter: Any, _: type | None = None) -> Any:
         if parameter is None:
             return self
-        from shardwise.platforms.pytorch.parameter import link_of  # torch is half imported when this is defined
+        from shardwise.sharding.parameter import sharded_parameter  # torch is half imported when this is defined
 
-        link = link_of(parameter)
-        if link is None or not any(unit.reshards for unit in link.owner.units):
+        sharded = sharded_parameter(parameter)
+        if sharded is None or not any(unit.reshards for unit in sharded.model.units):
             raise AttributeError(f"only a parameter that is sharded at stage 3 has {self._name}")
         if self._name in _INSTEAD:
             raise AttributeError(f"Shardwise does not offer a parameter's {self._name}: {_INSTEAD[self._name]}")
-        return _ATTRIBUTES[self._name](link)
+        return _ATTRIBUTES[self._name](sharded)

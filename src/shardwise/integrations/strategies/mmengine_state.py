@@ -8,7 +8,8 @@ import mmengine
 import numpy as np
 from mmengine.logging import HistoryBuffer
 from mmengine.utils import get_git_hash
-from torch.utils._pytree import tree_map_only
+
+from shardwise.torch_internals import tree_map_only
 
 
 def stamped(extra: Mapping[str, Any] | None, seed: int) -> dict[str, Any]:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.finding import find_tag, open_folder
 from shardwise.engine.engine import Engine
 from shardwise.errors import CheckpointError
 from shardwise.state.dicts import full_state_dict
+from shardwise.torch_internals import tree_map_only
 
 WEIGHTS = "state_dict"
 

@@ -8,6 +8,7 @@ import torch
 from shardwise.offload.pipeline import Operands
 from shardwise.optim.algorithms import AdamScalars, Scalars
 from shardwise.precision.rounding import adopt_edits
+from shardwise.torch_internals import foreach_copy_, foreach_mul_, foreach_norm, fused_adam_
 
 # torch's fused Adam wants one dtype, so narrower tensors are widened. This bounds the copies, in elements.
 _BATCH = 1 << 26
@@ -20,7 +21,7 @@ def sum_of_squares(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]
         wide = torch.promote_types(dtype, torch.float32)
-        norms.append(torch.stack(torch._foreach_norm(alike, 2, dtype=wide)).double())
+        norms.append(torch.stack(foreach_norm(alike, 2, dtype=wide)).double())
     return torch.cat(norms).square().sum()
 
 
@@ -34,11 +35,11 @@ def update(jobs: Sequence[tuple[Scalars, Operands]]) -> None:
                 adopt_edits(master, half)
         stored = (masters, gradients, exp_avgs, exp_avg_sqs)
         wide = [[tensor.float() for tensor in column] for column in stored]
-        torch._foreach_mul_(wide[1], scalars.gradient_factor)
+        foreach_mul_(wide[1], scalars.gradient_factor)
         rate = scalars.step_size * scalars.root_correction2
         if scalars.decay != 1:
-            torch._foreach_mul_(wide[0], scalars.decay)
-        torch._fused_adam_(
+            foreach_mul_(wide[0], scalars.decay)
+        fused_adam_(
             *(wide[0], wide[1], wide[2], wide[3], [], [wide[0][0].new_full((), _LATE_STEP)] * len(batch)),
             lr=rate,
             beta1=1 - scalars.gain1,
@@ -55,7 +56,7 @@ def update(jobs: Sequence[tuple[Scalars, Operands]]) -> None:
             (exp_avg_sqs, wide[3]),
         ):
             if pairs := [(t, s) for t, s in zip(targets, sources, strict=True) if t is not None and t is not s]:
-                torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+                foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _batches(jobs: Sequence[tuple[Scalars, Operands]]) -> Iterator[tuple[Scalars, list[Any]]]:

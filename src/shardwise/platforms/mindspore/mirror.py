@@ -9,8 +9,9 @@ from torch import nn
 
 from shardwise.errors import ConfigError
 from shardwise.platforms.mindspore import runtime
-from shardwise.platforms.pytorch.parameter import link_of
 from shardwise.precision.policy import KEEPS_STATISTICS
+from shardwise.sharding.parameter import sharded_parameter
+from shardwise.torch_internals import buffers_of, children_of, parameters_of, unsaved_buffers_of
 
 BF16_REFUSAL = "MindSpore cannot multiply bfloat16 matrices on a CPU; use fp16 or fp32"
 
@@ -54,15 +55,17 @@ class Mirroring:
         vars(module).update(cell=cell, config=vars(cell).get("config"))
         for name, weight in cell._params.items():
             if weight is not None and name in _STATISTICS and not weight.requires_grad:
-                module._buffers[name] = self._tensor(name, weight, is_buffer=True)
+                buffers_of(module)[name] = self._tensor(name, weight, is_buffer=True)
                 vars(module)[KEEPS_STATISTICS] = True
             elif weight is not None:
-                module._parameters[name] = self._tensor(name, weight, is_buffer=False)
+                parameters_of(module)[name] = self._tensor(name, weight, is_buffer=False)
         for name, buffer in cell._buffers.items():
             if buffer is not None:
-                module._buffers[name] = self._tensor(name, buffer, is_buffer=True)
-        module._non_persistent_buffers_set.update(cell._non_persistent_buffers_set)
-        module._modules.update({name: self._module(child) for name, child in cell._cells.items() if child is not None})
+                buffers_of(module)[name] = self._tensor(name, buffer, is_buffer=True)
+        unsaved_buffers_of(module).update(cell._non_persistent_buffers_set)
+        children_of(module).update(
+            {name: self._module(child) for name, child in cell._cells.items() if child is not None}
+        )
         return module
 
     def _tensor(self, name: str, original: Any, *, is_buffer: bool) -> Any:
@@ -72,8 +75,8 @@ class Mirroring:
             raise ConfigError(f"{name} is bfloat16, and {BF16_REFUSAL}")
         if original.is_meta:
             raise ConfigError(f"{name} is on the meta device; a Cell must have its values before initialize")
-        if link := link_of(original):
-            tensor = link.tensor
+        if parameter := sharded_parameter(original):
+            tensor = parameter.tensor
         else:
             if original.has_init:
                 original.init_data()

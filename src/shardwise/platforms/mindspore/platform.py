@@ -12,16 +12,17 @@ from torch.utils.data import default_collate
 
 from shardwise.config.schema import Config
 from shardwise.errors import ConfigError, UsageError
-from shardwise.platforms.interface import Generator, ModuleNode
+from shardwise.platforms.interface import Generator
 from shardwise.platforms.mindspore import runtime
 from shardwise.platforms.mindspore.limits import NO_GRAPH_MODE, require_pynative, require_supported
 from shardwise.platforms.mindspore.mirror import Mirroring
 from shardwise.platforms.mindspore.parameter import CellParameter
 from shardwise.platforms.pytorch.graph import tensors_in
-from shardwise.platforms.pytorch.methods import Around, WrappedMethod
-from shardwise.platforms.pytorch.parameter import TorchParameter
-from shardwise.platforms.pytorch.platform import TorchPlatform, describe
+from shardwise.platforms.pytorch.methods import WrappedMethod
+from shardwise.platforms.pytorch.platform import TorchPlatform
 from shardwise.precision.casting import map_leaves
+from shardwise.sharding.platform import Around
+from shardwise.sharding.spec import ParameterSpec
 
 
 class CellPlatform(TorchPlatform):
@@ -40,12 +41,6 @@ class CellPlatform(TorchPlatform):
         require_supported(self._cell, config, device)
         runtime.limit_threads(torch.get_num_threads())
         return config.model_copy(update={"shardwise": config.shardwise.model_copy(update={"cpu_fp32_matmul": False})})
-
-    def describe(self, is_trained: Callable[[nn.Parameter], bool]) -> tuple[ModuleNode, list[TorchParameter]]:
-        def link(name: str, tensor: nn.Parameter, trainable: bool) -> CellParameter:
-            return CellParameter(name, tensor, self._mirroring.originals[tensor], trainable=trainable)
-
-        return describe(self.module, is_trained, link)
 
     def to_torch(self, value: Any) -> Any:
         if isinstance(value, ms.nn.Cell) or type(value).__module__.startswith("mindspore.experimental.optim"):
@@ -91,19 +86,20 @@ class CellPlatform(TorchPlatform):
         require_pynative(UsageError)
         if runtime.is_recording():
             raise UsageError("forward_backward cannot run inside another, or inside MindSpore's grad")
-        for link in self._owner.slots:  # so that the update notices a parameter that has been unfrozen
-            link.tensor.requires_grad = link.weight.requires_grad and link.dtype.is_floating_point
-        links = [link for link in self._owner.slots if link.trainable and link.weight.requires_grad]
-        weights = [link.weight for link in links]
+        parameters = [parameter for parameter in self._model.parameters if isinstance(parameter, CellParameter)]
+        for parameter in parameters:
+            parameter.tensor.requires_grad = parameter.weight.requires_grad and parameter.came_in.is_floating_point
+        parameters = [p for p in parameters if p.tensor.requires_grad and (p.trainable or self._model.driver.trains(p))]
+        weights = [parameter.weight for parameter in parameters]
 
         def forward() -> Any:
             loss = loss_of()
             if loss is not None and not isinstance(loss, ms.Tensor):
                 raise UsageError("the loss of a Cell must be a MindSpore tensor, not a torch one")
             loss = ms.Tensor(0.0) if loss is None else loss
-            self.unreached = {links[place] for place in runtime.unused(loss, weights)}
-            for link in links:
-                link.hook_last()
+            self.unreached = {parameters[place] for place in runtime.unused(loss, weights)}
+            for parameter in parameters:
+                parameter.hook_last()
             return loss
 
         self.differentiating = True
@@ -127,8 +123,7 @@ class CellPlatform(TorchPlatform):
         with runtime.RecordFunction(label), super().profiler_range(label):
             yield
 
-    def report_to(self, owner: Any) -> None:
-        super().report_to(owner)
+    def finish_building(self) -> None:
         self._mirroring.share_buffers()
         self.wrap(self.module, "forward", _to_completion)
 
@@ -145,6 +140,9 @@ class CellPlatform(TorchPlatform):
 
     def recover(self) -> None:
         runtime.wait()
+
+    def _parameter(self, name: str, tensor: nn.Parameter, spec: ParameterSpec, *, trainable: bool) -> CellParameter:
+        return CellParameter(name, tensor, spec, self._mirroring.originals[tensor], self, trainable=trainable)
 
     def _before_backward(self, visit: Any, _gradients: object) -> None:
         if self._backward_open:  # any other backward fetches weights as it needs them
@@ -165,13 +163,12 @@ class CellPlatform(TorchPlatform):
 
     def _pack(self, tensor: Any) -> Any:
         """Weights are saved by reference, so that their memory can be freed after forward."""
-        if link := self.lent.get(address := runtime.address(tensor)):
-            slot = self._owner.slots[link]
-            if slot.buffer.placement.reshards and slot.buffer.full is not None:
-                view = slot.buffer.view(slot.index)
-                alike = (view.data_ptr(), view.shape, view.itemsize) == (address, tensor.shape, tensor.itemsize)
-                if alike and tensor.is_contiguous():
-                    return link
+        parameter = self.lent.get(address := runtime.address(tensor))
+        if parameter and parameter.unit.reshards and parameter.unit.present:
+            view = parameter.view()
+            alike = (view.data_ptr(), view.shape, view.itemsize) == (address, tensor.shape, tensor.itemsize)
+            if alike and tensor.is_contiguous():
+                return parameter
         return tensor.data  # an output itself would be tied to its own node in a cycle that is never collected
 
     def _is_statistic(self, tensor: torch.Tensor) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from shardwise.torch_internals import dispatch_modes
 
 
 class Compiled:
@@ -14,7 +15,7 @@ class Compiled:
 
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Under our dispatch mode torch would skip the model, and compile the mode itself once for each operation.
-        if any(type(mode).__module__.startswith("shardwise.") for mode in _get_current_dispatch_mode_stack()):
+        if any(type(mode).__module__.startswith("shardwise.") for mode in dispatch_modes()):
             message = "the model runs uncompiled, because shardwise.cpu_fp32_matmul is in effect"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             return forward(*args, **kwargs)

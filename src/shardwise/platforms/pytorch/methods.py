@@ -5,31 +5,38 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
-Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+from shardwise.sharding.platform import Around
 
 
 class WrappedMethod:
     """Unlike a forward hook, this sees direct calls of `forward` and can clean up after any exception."""
 
-    def __init__(self, module: nn.Module, name: str, around: Around) -> None:
+    yields_to_compiler = False
+    """Set if `around` also wraps the compiled call, so that it can be left out of the graph."""
+
+    def __init__(self, module: object, name: str, around: Around) -> None:
         self._inner = getattr(module, name)
         functools.update_wrapper(self, self._inner, updated=())
         self._attributes = vars(module)
         self._name = name
         self._around: Around | None = around
-        self._was_overridden = name in self._attributes
+        self.replaced = self._attributes.get(name)
+        """What the instance itself had under that name."""
         self._attributes[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._inner, args, kwargs) if self._around else self._inner(*args, **kwargs)
+        if self._around is None or (self.yields_to_compiler and torch.compiler.is_compiling()):
+            return self._inner(*args, **kwargs)
+        return self._around(self._inner, args, kwargs)
 
     def remove(self) -> None:
         self._around = None  # someone may have wrapped this in turn
         if self._attributes.get(self._name) is self:
             del self._attributes[self._name]
-            if self._was_overridden:
+            if self.replaced is not None:
                 self._attributes[self._name] = self._inner
 
     # A copy of the module, or a pickled one, is a plain module again.

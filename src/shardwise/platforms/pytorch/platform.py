@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
@@ -12,48 +12,38 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from shardwise import torch_internals as internals
 from shardwise.config.schema import Config
-from shardwise.errors import RankLostError, RankMismatchError
-from shardwise.platforms.interface import ModuleNode
+from shardwise.errors import RankLostError, RankMismatchError, UsageError
 from shardwise.platforms.pytorch import graph, saved
 from shardwise.platforms.pytorch.compiled import Compiled
-from shardwise.platforms.pytorch.methods import Around, WrappedMethod, replace_innermost
-from shardwise.platforms.pytorch.parameter import TorchParameter
+from shardwise.platforms.pytorch.methods import WrappedMethod, replace_innermost
 from shardwise.precision.casting import cast_floating
+from shardwise.sharding.model import ShardedModel
+from shardwise.sharding.parameter import ShardedParameter
+from shardwise.sharding.platform import Around, ModuleNode
+from shardwise.sharding.scheduler import Visit
+from shardwise.sharding.spec import ParameterSpec
+from shardwise.sharding.unit import UnitState
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_NO_FUNC_TRANSFORMS = (
+    "torch.func's transforms cannot run {where}, since weights are gathered and freed as it goes; "
+    "use torch.autograd.grad, or ZeRO stage 2"
+)
 
 
-def describe(
-    model: nn.Module, is_trained: Callable[[nn.Parameter], bool], link: Callable[..., TorchParameter] = TorchParameter
-) -> tuple[ModuleNode, list[TorchParameter]]:
-    links = {id(tensor): link(name, tensor, trainable=is_trained(tensor)) for name, tensor in model.named_parameters()}
-
-    def node(module: nn.Module, path: str) -> ModuleNode:
-        return ModuleNode(
-            name=path or type(module).__name__,
-            module=module,
-            parameters=[links[id(tensor)] for tensor in module.parameters(recurse=False)],
-            children=[node(child, f"{path}.{name}".lstrip(".")) for name, child in module.named_children()],
-            is_container=isinstance(module, _CONTAINERS),
-            has_forward=type(module).forward is not nn.Module.forward,
-        )
-
-    return node(model, ""), list(links.values())
-
-
-def model_facts(model: nn.Module, parameters: Sequence[TorchParameter]) -> dict[str, str]:
-    """What must be the same on all ranks."""
-    return {
-        **{p.name: f"{list(p.shape)}, {p.dtype}, {'trained' if p.trainable else 'not trained'}" for p in parameters},
-        **{name: f"{list(buffer.shape)}, {buffer.dtype}" for name, buffer in model.named_buffers()},
-    }
+def has_forward(module: nn.Module) -> bool:
+    """Whether it has one that can be hooked."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
 
 
 class TorchPlatform:
     def __init__(self, model: nn.Module) -> None:
         self.module = model
-        self._owner: Any = None
+        self._model: ShardedModel
         self._wrapped: list[WrappedMethod] = []
         self._backward_open = False
         self._ending: weakref.ref[Any] | None = None
@@ -61,8 +51,23 @@ class TorchPlatform:
     def admit(self, config: Config, device: torch.device) -> Config:
         return config
 
-    def describe(self, is_trained: Callable[[nn.Parameter], bool]) -> tuple[ModuleNode, list[TorchParameter]]:
-        return describe(self.module, is_trained)
+    def describe(self, specs: Mapping[torch.Tensor, ParameterSpec], trained: Set[torch.Tensor]) -> ModuleNode:
+        parameters = {
+            tensor: self._parameter(name, tensor, specs[tensor], trainable=tensor in trained)
+            for name, tensor in self.module.named_parameters()
+        }
+
+        def node(module: nn.Module, path: str) -> ModuleNode:
+            return ModuleNode(
+                name=path or type(module).__name__,
+                module=module,
+                parameters=[parameters[tensor] for tensor in module.parameters(recurse=False)],
+                children=[node(child, f"{path}.{name}".lstrip(".")) for name, child in module.named_children()],
+                is_container=isinstance(module, _CONTAINERS),
+                has_forward=has_forward(module),
+            )
+
+        return node(self.module, "")
 
     def to_torch(self, value: Any) -> Any:
         return value
@@ -79,13 +84,16 @@ class TorchPlatform:
             loss.backward(retain_graph=retain_graph)
 
     def in_backward(self) -> bool:
-        return graph.in_backward()
+        return internals.in_backward()
 
     def profiler_range(self, label: str) -> AbstractContextManager[object]:
-        return torch.profiler.record_function(label) if graph.is_profiled() else contextlib.nullcontext()
+        return torch.profiler.record_function(label) if internals.is_profiled() else contextlib.nullcontext()
 
-    def report_to(self, owner: Any) -> None:
-        self._owner = owner
+    def report_to(self, model: ShardedModel) -> None:
+        self._model = model
+
+    def finish_building(self) -> None:
+        pass
 
     def watch_generation(self) -> None:
         """A rank that stops generating early has to go on serving the others until they stop too."""
@@ -105,7 +113,7 @@ class TorchPlatform:
             self.wrap(holder, "forward", Compiled(forward, options))
             return holder.forward
 
-        hooked = {module for unit in self._owner.units for module in unit.modules}
+        hooked = {module for unit in self._model.units for module in unit.modules}
         for module in hooked or {self.module}:
             if hooked.isdisjoint(inner for inner in module.modules() if inner is not module):
                 replace_innermost(module, "forward", compiled)
@@ -114,27 +122,33 @@ class TorchPlatform:
         while self._wrapped:
             self._wrapped.pop().remove()
 
-    @graph.never_compiled
+    @internals.never_compiled
     def visit(self, unit: int | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        scheduler = self._owner.scheduler
+        scheduler, lock = self._model.scheduler, self._model.coordinator.lock
+        if internals.in_func_transform() and unit is not None and self._model.units[unit].buffers:
+            if self._model.units[unit].state is not UnitState.UNSHARDED:
+                raise UsageError(_NO_FUNC_TRANSFORMS.format(where="on a sharded model outside GatheredParameters"))
+            return method(*args, **kwargs)
         recomputing = self.in_backward()
         if recomputing:
             self.backward_is_running()
         else:
             self.recover()
-        with graph.unobserved():
+        with lock, internals.without_dispatch_modes():
             visit = scheduler.before_forward(unit, recomputing=recomputing)
         try:
-            with graph.unobserved():
+            with lock, internals.without_dispatch_modes():
                 scheduler.unshard_for_forward(visit)
             output, entries = self._record(method, args, kwargs)
         except BaseException as error:
-            with graph.unobserved(), contextlib.suppress(RankLostError):
+            with lock, internals.without_dispatch_modes(), contextlib.suppress(RankLostError):
                 scheduler.after_forward(visit, backward_follows=False, serve_others=_others_can_go_on(error))
+            if isinstance(error, RuntimeError) and "don't yet support saved tensor hooks" in str(error):
+                raise UsageError(_NO_FUNC_TRANSFORMS.format(where="inside a sharded model's forward")) from error
             raise
         for node in entries:
             node.register_prehook(functools.partial(self._before_backward, visit))
-        with graph.unobserved():
+        with lock, internals.without_dispatch_modes():
             scheduler.after_forward(visit, backward_follows=bool(entries))
         return output
 
@@ -152,48 +166,46 @@ class TorchPlatform:
         self._end_backward()
 
     def backward_is_running(self) -> None:
-        """Called from inside autograd, which is how we learn of a bare `loss.backward()`."""
         if self._backward_open and self._ending is not None and self._ending() is None:
             self.recover()  # autograd has dropped the callback of an earlier backward without calling it
         if not self._backward_open:
             self._begin_backward()
             callback = functools.partial(self._end_backward)
             self._ending = weakref.ref(callback)
-            graph.call_when_backward_ends(callback)
+            internals.call_when_backward_ends(callback)
 
     def recover(self) -> None:
         if self._backward_open:
             self._end_backward(failed=True)
 
+    def _parameter(self, name: str, tensor: nn.Parameter, spec: ParameterSpec, *, trainable: bool) -> ShardedParameter:
+        return ShardedParameter(name, tensor, spec, trainable=trainable)
+
     def _begin_backward(self) -> None:
         self._backward_open, self._ending = True, None
-        if self._owner.driver:
-            self._owner.driver.backward_started()
+        self._model.begin_backward()
 
     def _end_backward(self, *, failed: bool = False) -> None:
         self._backward_open = False
-        with graph.unobserved():
-            self._owner.scheduler.after_backward()
-            if self._owner.driver:
-                self._owner.driver.backward_ended(failed=failed)
+        self._model.end_backward(failed=failed)
 
-    def _before_backward(self, visit: Any, _gradients: object) -> None:
-        with graph.unobserved():
+    def _before_backward(self, visit: Visit, _gradients: object) -> None:
+        with self._model.coordinator.lock, internals.without_dispatch_modes():
             self.backward_is_running()
-            self._owner.scheduler.before_backward(visit)
+            self._model.scheduler.before_backward(visit)
 
     def _record(
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, list[Any]]:
         """Its output, and the nodes at which backward will enter it."""
-        first_number = graph.next_node_number()
+        first_number = internals.next_node_number()
         with self._saving_weights_by_reference():
             output = method(*args, **kwargs)
         return output, graph.nodes_behind(output, first_number)
 
     @staticmethod
     def _saving_weights_by_reference() -> AbstractContextManager[None]:
-        if torch.is_grad_enabled() and graph.saved_tensor_hooks_allowed():
+        if torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed():
             return torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack)
         return contextlib.nullcontext()
 

@@ -8,14 +8,14 @@ from typing import Any
 import mindspore as ms
 
 from shardwise.platforms.mindspore import runtime
-from shardwise.platforms.pytorch.resting import LINK
 from shardwise.precision.casting import map_leaves
+from shardwise.sharding.tensors.parameters import HANDLE
 
 _BYPASS_FALLBACK = ("__getitem__", "__setitem__", "asnumpy", "get_bytes", "_item", "_tolist")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 
 
-class _Resting:
+class _Resharded:
     """It has its true shape over one NaN, as its mirror has."""
 
     def __fallback__(self, operation: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -28,11 +28,11 @@ class _Resting:
 
     @property
     def data(self) -> Any:
-        return getattr(self, LINK).fetch(writable=True)
+        return getattr(self, HANDLE).fetch(writable=True)
 
     @data.setter
     def data(self, value: Any) -> None:
-        getattr(self, LINK).tensor.data = runtime.viewed_by_torch(value)
+        getattr(self, HANDLE).tensor.data = runtime.viewed_by_torch(value)
 
     def assign_value(self, value: Any) -> Any:
         self.data = value
@@ -47,7 +47,7 @@ class _Resting:
 
 
 def _with_values(value: Any) -> Any:
-    if not isinstance(value, _Resting):
+    if not isinstance(value, _Resharded):
         return value
     values = value.data
     if not runtime.is_recording():
@@ -57,7 +57,7 @@ def _with_values(value: Any) -> Any:
 
 
 def _on_values(name: str) -> Callable[..., Any]:
-    def method(self: _Resting, *args: Any, **kwargs: Any) -> Any:
+    def method(self: _Resharded, *args: Any, **kwargs: Any) -> Any:
         output = getattr(_with_values(self), name)(*args, **kwargs)
         runtime.wait()
         return output
@@ -85,12 +85,12 @@ class _FallbackOfPlainTensors:
     def __get__(self, tensor: Any, kind: type) -> Any:
         if type(tensor) is not ms.Tensor:
             raise AttributeError("__fallback__")
-        return functools.partial(_Resting.__fallback__, tensor)
+        return functools.partial(_Resharded.__fallback__, tensor)
 
 
 @functools.cache
 def _catch_other_operations() -> None:
-    """For the whole process, but only calls with a resting argument change."""
+    """For the whole process, but only calls with a sharded argument change."""
     ms.Tensor.__fallback__ = _FallbackOfPlainTensors()
     assign = ms.Tensor.__setitem__
     ms.Tensor.__setitem__ = lambda self, index, value: _run_on_values(assign, self, index, value)
@@ -98,11 +98,11 @@ def _catch_other_operations() -> None:
 
 
 @functools.cache
-def resting_class(awake_class: type) -> type:
+def sharded_class(plain_class: type) -> type:
     _catch_other_operations()
     namespace = {
-        "awake_class": awake_class,
+        "plain_class": plain_class,
         **{name: _on_values(name) for name in _BYPASS_FALLBACK},
         **{f"__r{name}__": _on_the_right(name) for name in _ARITHMETIC},
     }
-    return type(f"Resting{awake_class.__name__}", (_Resting, awake_class), namespace)
+    return type(f"Sharded{plain_class.__name__}", (_Resharded, plain_class), namespace)

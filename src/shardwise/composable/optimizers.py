@@ -1,0 +1,93 @@
+"""Any optimizer runs as itself on parameters under `fully_shard`. These hooks keep its state sharded meanwhile."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardwise.composable.registration import let_go_of_all
+from shardwise.composable.state_dicts import entry_for
+from shardwise.distributed.coordinator import digest
+from shardwise.optim import groups
+from shardwise.optim.hooks import own_hook
+from shardwise.optim.state import SCALAR_STATE, StateLayout, gather_in_state_dicts
+from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
+from shardwise.sharding.tensors.sharded import ShardedTensor
+
+_LISTED_ORDER = "_shardwise_listed_order"
+
+
+@functools.cache
+def follow_optimizers() -> None:
+    """The script never shows us its optimizer, so the hooks are global. They ignore all other optimizers."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def adopt(optimizer: Optimizer) -> None:
+    """Make its state dicts whole from now on."""
+    gather_in_state_dicts(optimizer, lambda tensor: entry_for(tensor.shard))
+
+
+def _parameters(optimizer: Optimizer) -> list[ShardedParameter]:
+    handles = (sharded_parameter(tensor) for group in optimizer.param_groups for tensor in group["params"])
+    return [parameter for parameter in handles if parameter and parameter.shows_masters]
+
+
+@own_hook
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if not (parameters := sorted(_parameters(optimizer), key=_place)):
+        return
+    adopt(optimizer)
+    order = groups.group_order(optimizer)
+    with_gradients = [parameter.number for parameter in parameters if parameter.tensor.grad is not None]
+    settings = digest([groups.membership(optimizer, order), groups.options(optimizer, order), with_gradients])
+    models = dict.fromkeys(parameter.model for parameter in parameters)
+    for model in models:
+        let_go_of_all(model)
+        model.scheduler.release_idle()
+        model.barrier(f"optimizer.step, with groups, options and gradients that are set as {settings:x}")
+        model.gradients.settle()
+    _shard_state(optimizer, parameters)
+    for model in models:
+        model.edits.begin(after_barrier=True)
+        model.in_optimizer_step = True
+    for parameter in parameters:  # torch's multi-tensor steps compare dtypes and devices below Python
+        parameter.show(as_visible=True)
+    # An optimizer that gathers must meet the parameters in the same order on all ranks.
+    lists = [optimizer.param_groups[place]["params"] for place in order]
+    if [parameter for members in lists for parameter in map(sharded_parameter, members) if parameter] != parameters:
+        vars(optimizer).setdefault(_LISTED_ORDER, [(members, list(members)) for members in lists])
+        for group in (group for group in optimizer.param_groups if "param_names" not in group):
+            group["params"].sort(key=lambda tensor: _place(sharded_parameter(tensor)))
+
+
+@own_hook
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for members, listed in vars(optimizer).pop(_LISTED_ORDER, ()):
+        members[:] = listed
+    for parameter in _parameters(optimizer):
+        parameter.model.in_optimizer_step = False
+        parameter.show(as_visible=False)
+
+
+def _place(parameter: ShardedParameter | None) -> tuple[float, int]:
+    return (parameter.model.coordinator.number, parameter.number) if parameter else (math.inf, 0)
+
+
+def _shard_state(optimizer: Optimizer, parameters: list[ShardedParameter]) -> None:
+    """Cut state that a constructor or `load_state_dict` has left whole, and take in that of a single rank's dict."""
+    for parameter in parameters:
+        state = optimizer.state.get(parameter.tensor, {})
+        arrays = {key: value for key, value in state.items() if torch.is_tensor(value) and key not in SCALAR_STATE}
+        if parameter.state_cut().is_whole or all(isinstance(value, ShardedTensor) for value in arrays.values()):
+            continue
+        layout = StateLayout(parameter)
+        # Such a dict has flat parts, with the parameter's number of dimensions.
+        part = (math.prod(layout.shape), *[1] * (len(parameter.shape) - 1))
+        if all(value.shape == part != parameter.shape for value in arrays.values()):
+            state.update({key: value.view(layout.shape) for key, value in arrays.items()})
+        state.update(layout.to_visible(layout.to_local(state)))

@@ -1,0 +1,111 @@
+"""The named axes that ranks are arranged along, and a buffer's placement on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise.config.schema import Zero
+from shardwise.errors import ConfigError
+from shardwise.torch_internals import mesh_without_groups
+
+
+class Axis(str, Enum):
+    """The data-parallel axes, from the outermost. Ranks along all of them see different data."""
+
+    REPLICATE = "replicate"
+    """Ranks hold the same weights and state, and average their gradients."""
+    OPTIMIZER_SHARD = "optimizer_shard"
+    """Ranks hold the same weights, and cut their masters, gradients and optimizer state."""
+    SHARD = "shard"
+    """Ranks cut the weights too."""
+
+
+def data_mesh(ranks: Sequence[int], *, shard: int = 1, optimizer_shard: int = 1) -> DeviceMesh:
+    """Arrange these ranks along every `Axis`. Those that the two sizes leave over are replicas."""
+    grid = torch.tensor(ranks, device="cpu").view(-1, optimizer_shard, shard)
+    return mesh_without_groups("cpu", grid, [axis.value for axis in Axis])
+
+
+def mesh_for_stage(zero: Zero, ranks: Sequence[int]) -> DeviceMesh:
+    """The mesh that a config's ZeRO stage, MiCS and hpZ sizes ask for."""
+    state_shards = zero.mics_shard_size if zero.mics_shard_size > 0 else len(ranks)
+    if zero.stage == 0:
+        return data_mesh(ranks)
+    if len(ranks) % state_shards:
+        raise ConfigError(f"mics_shard_size {state_shards} does not divide the {len(ranks)} rank(s) of this job")
+    if zero.stage < 3:
+        return data_mesh(ranks, optimizer_shard=state_shards)
+    weight_shards = zero.zero_hpz_partition_size if zero.zero_hpz_partition_size > 1 else state_shards
+    if state_shards % weight_shards:
+        raise ConfigError(
+            f"zero_hpz_partition_size {weight_shards} does not divide the {state_shards} rank(s) that share the model"
+        )
+    return data_mesh(ranks, shard=weight_shards, optimizer_shard=state_shards // weight_shards)
+
+
+def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
+    return tuple(mesh.mesh.flatten().tolist())
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a flat buffer is cut among the ranks of a data mesh. Plain arithmetic, with no tensors.
+
+    Weights are cut into `weight_shards` ranges. Masters, gradients and optimizer state cut each of those again,
+    into `optimizer_shards` ranges. Whatever ranks remain hold replicas.
+    """
+
+    ranks: tuple[int, ...]
+    weight_shards: int = 1
+    optimizer_shards: int = 1
+    reshards: bool = False
+    """The full weights exist only while they are in use."""
+
+    @classmethod
+    def on(cls, mesh: DeviceMesh, *, reshards: bool) -> "Placement":
+        sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
+        return cls(ranks_of(mesh), sizes[Axis.SHARD.value], sizes[Axis.OPTIMIZER_SHARD.value], reshards)
+
+    @property
+    def state_shards(self) -> int:
+        return self.weight_shards * self.optimizer_shards
+
+    @property
+    def replicas(self) -> int:
+        return len(self.ranks) // self.state_shards
+
+    def size(self, axis: Axis) -> int:
+        return self._size_and_stride(axis)[0]
+
+    def groups(self, axis: Axis) -> list[tuple[int, ...]]:
+        """The sets of ranks that differ only along this axis."""
+        size, stride = self._size_and_stride(axis)
+        firsts = [place for place in range(len(self.ranks)) if place // stride % size == 0]
+        return [self.ranks[first : first + stride * size : stride] for first in firsts]
+
+    def state_groups(self) -> list[tuple[int, ...]]:
+        """The sets of ranks that hold one copy of the state between them, each in the order of their ranges."""
+        shards, count = self.weight_shards, self.state_shards
+        copies = [self.ranks[first : first + count] for first in range(0, len(self.ranks), count)]
+        return [tuple(rank for shard in range(shards) for rank in copy[shard::shards]) for copy in copies]
+
+    def coordinate(self, rank: int, axis: Axis) -> int:
+        size, stride = self._size_and_stride(axis)
+        return self.ranks.index(rank) // stride % size
+
+    def resident(self) -> "Placement":
+        """For weights that stay whole on every rank, while their state is cut as finely as here."""
+        return Placement(self.ranks, optimizer_shards=self.state_shards)
+
+    def without_state(self) -> "Placement":
+        return replace(self, optimizer_shards=1)
+
+    def _size_and_stride(self, axis: Axis) -> tuple[int, int]:
+        if axis is Axis.SHARD:
+            return self.weight_shards, 1
+        if axis is Axis.OPTIMIZER_SHARD:
+            return self.optimizer_shards, self.weight_shards
+        return self.replicas, self.state_shards

@@ -1,0 +1,22 @@
+"""The gradient norm and clipping of an update."""
+
+from collections.abc import Sequence
+
+import torch
+
+from shardwise.offload.pipeline import OffloadPipeline
+from shardwise.optim.rules import by_kernels
+
+
+def sum_of_squares(gradients: Sequence[torch.Tensor], device: torch.device, pipeline: OffloadPipeline) -> torch.Tensor:
+    """The first pass: a float64 scalar on `device`, which is not finite if any element is not."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for chunk in pipeline.carry([(None, [gradient.reshape(-1)]) for gradient in gradients], [False]):
+        for (kernels, _), jobs in by_kernels(chunk).items():
+            total += kernels.sum_of_squares([operands[0] for _, operands in jobs]).to(device)
+    return total
+
+
+def clip_coefficient(norm: float, max_norm: float) -> float:
+    """What torch's `clip_grad_norm_` multiplies by. The update's second pass applies it."""
+    return min(1.0, max_norm / (norm + 1e-6))

@@ -1,0 +1,73 @@
+"""Parameters of one kind, laid end to end."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardwise.distributed.groups import ProcessGroups
+from shardwise.distributed.mesh import Axis
+from shardwise.sharding.flat_gradients import FlatGradients
+from shardwise.sharding.flat_weights import FlatWeights
+from shardwise.sharding.layout import lay_out
+from shardwise.sharding.parameter import ShardedParameter
+
+
+class FlatBuffer:
+    """Their weights and gradients, and the transports that these travel by. Making one is collective."""
+
+    number: int
+    """Its place among the model's buffers."""
+
+    def __init__(self, parameters: Sequence[ShardedParameter], groups: ProcessGroups) -> None:
+        self.parameters = parameters
+        self.trainable = parameters[0].trainable
+        self._groups = groups
+        self.weights: FlatWeights
+        self._allocate(None)
+        self.full: torch.Tensor | None = None if self.placement.reshards else self.weights.shard
+        """All the weights, in the compute dtype. While it is sharded, a buffer that reshards has none."""
+        self._places = [
+            (p.spec.local_shape, torch.empty(p.spec.local_shape, device="meta").stride(), slot.start)
+            for p, slot in zip(parameters, self.layout.slots, strict=True)
+        ]
+        # Also those that it needs only once it is trained, since ranks may learn of that one by one.
+        placement = parameters[0].spec.storage.placement
+        groups.transport("gather", placement.state_groups())
+        for axis in Axis:
+            groups.transport("reduce", placement.groups(axis))
+
+    def start_training(self) -> None:
+        """Give a frozen buffer masters and gradients. It needs no other rank, and moves no weight in use."""
+        if not self.trainable:
+            self.trainable = True
+            self._allocate(self.weights.shard)
+
+    def view(self, index: int) -> torch.Tensor:
+        """One parameter's full weights."""
+        assert self.full is not None
+        return self.full.as_strided(*self._places[index])
+
+    def separate_view(self, index: int) -> torch.Tensor:
+        """The same, with a storage object of its own: tools that save tensors take a shared one for a tie."""
+        view = self.view(index)
+        start = view.storage_offset() * view.itemsize
+        storage = view.untyped_storage()[start : start + view.nbytes]
+        separate: torch.Tensor = view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+        return separate
+
+    def owned(self, index: int, state: torch.Tensor) -> torch.Tensor:
+        """One parameter's part of this rank's masters or gradients: flat, unless state is not cut at all."""
+        part = state[self._owned[index]]
+        return part.view(self._places[index][0]) if self.placement.state_shards == 1 else part
+
+    def _allocate(self, shard: torch.Tensor | None) -> None:
+        storage, groups = self.parameters[0].spec.storage, self._groups
+        self.storage = storage if self.trainable else storage.frozen()
+        self.placement = self.storage.placement
+        self.layout = lay_out([p.spec.local_shape for p in self.parameters], self.placement, dist.get_rank())
+        self._owned = [slot.within(self.layout.state) for slot in self.layout.slots]
+        self.weights = FlatWeights(self.layout, self.storage, shard)
+        self.gradients = FlatGradients(self.layout, self.storage, groups, trainable=self.trainable)
+        self.gather_over = groups.transport("gather", self.placement.groups(Axis.SHARD))
+        self.publish_over = groups.transport("gather", self.placement.groups(Axis.OPTIMIZER_SHARD))

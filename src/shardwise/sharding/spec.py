@@ -1,0 +1,76 @@
+"""What is decided about a parameter before it is sharded. The core reads it, and knows no other parallel axis."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardwise.distributed.mesh import Placement
+from shardwise.offload.stores import Store
+from shardwise.precision.policy import Dtypes
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import Placement as TensorPlacement
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a parameter is kept. Those of a unit that agree on all of this share a flat buffer."""
+
+    placement: Placement
+    dtypes: Dtypes
+    weight_store: Store
+    state_store: Store
+    """For masters, reduced gradients and optimizer state."""
+
+    def frozen(self) -> "Storage":
+        """The same with no state, which is all that a parameter needs until it is trained."""
+        placement, dtypes = self.placement.without_state(), self.dtypes.frozen()
+        return replace(self, placement=placement, dtypes=dtypes, state_store=self.weight_store)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A parameter's division among ranks outside the data mesh, such as `parallelize_module` makes."""
+
+    mesh: "DeviceMesh"
+    placements: tuple["TensorPlacement", ...]
+    shape: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    """Of this rank's box, which is what flat buffers cut."""
+
+    @classmethod
+    def of(cls, tensor: "DTensor") -> "Split":
+        return cls(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape), tuple(tensor.to_local().shape))
+
+    def distributed(self, box: torch.Tensor) -> "DTensor":
+        """Differentiable, and without communication."""
+        from torch.distributed.tensor import DTensor
+
+        stride = torch.empty(self.shape, device="meta").stride()
+        return DTensor.from_local(box, self.mesh, self.placements, shape=torch.Size(self.shape), stride=stride)
+
+    def box_of(self, whole: torch.Tensor) -> torch.Tensor:
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(whole.detach(), self.mesh, self.placements, src_data_rank=None).to_local()
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    shape: tuple[int, ...]
+    """Of the whole tensor, as one plain process has it."""
+    storage: Storage
+    """While it is trained."""
+    split: Split | None = None
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return self.split.local_shape if self.split else self.shape
+
+    @property
+    def local_numel(self) -> int:
+        return math.prod(self.local_shape)
