@@ -58,6 +58,7 @@ bench: $(BENCH_VENV)/.installed
 lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 format: env

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -29,7 +30,6 @@ _C: Any = torch._C
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
-make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 without_subclass_functions: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
@@ -55,7 +55,7 @@ def take_gradient_hooks(tensor: Any) -> tuple[Any, Any]:
     if taken[0] is not None:
         tensor._backward_hooks = None
     if taken[1] is not None:
-        tensor._post_accumulate_grad_hooks = None
+        tensor._post_accumulate_grad_hooks = OrderedDict()  # None would leave them in place
     return taken
 
 
@@ -176,6 +176,7 @@ unsaved_buffers_of: Callable[[nn.Module], set[str]] = operator.attrgetter("_non_
 SAVE_TO_STATE_DICT = "_save_to_state_dict"
 RESET_PARAMETERS = ("reset_parameters", "_reset_parameters")
 COMPILED_PREFIX = "_orig_mod."
+MODULE_CALL = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"
 FSDP_STATE = "_get_fsdp_state"
 """The method of an `FSDPModule` through which torch's own functions reach FSDP2."""

@@ -137,6 +137,13 @@ def test_layers_can_be_frozen_and_unfrozen(saves):
     run_ranks(1, _refrozen, saves / "2-stage3")
 
 
+def _error_beside_movement(model):
+    """The distance from the plain run after 6 batches, as a share of how far that run moved in its last 2."""
+    state, end, start = shardwise.full_state_dict(model), _plain_run(6), _plain_run(4)
+    error, movement = (torch.cat([(one[name] - end[name]).flatten() for name in end]).norm() for one in (state, start))
+    return float(error / movement)
+
+
 def _precisions(source, root):
     pure = {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}}
     exact = engine_of(settings(1), seed=1)
@@ -159,7 +166,10 @@ def _precisions(source, root):
         widened = engine_of(settings(3), seed=2)
         widened.load_checkpoint(root / str(number))
         train(widened, [4, 5])
-        torch.testing.assert_close(shardwise.full_state_dict(widened.module), _plain_run(6), rtol=0, atol=0.03)
+        assert _error_beside_movement(widened.module) < 0.1, precision
+        without_moments = engine_of(settings(3), seed=2)
+        without_moments.load_checkpoint(root / str(number), load_optimizer_states=False)
+        assert _error_beside_movement(train(without_moments, [4, 5]).module) > 0.3
 
 
 def test_precision_can_change(saves, tmp_path):

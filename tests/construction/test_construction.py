@@ -1,6 +1,7 @@
 """Models that no rank holds whole: zero.Init, the meta device, and safetensors read into shards."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 from ranks import run_ranks
 from safetensors.torch import save_file
 from torch import nn
-from twin import Mlp, Twin, config_for, engine_for, plain_loss, seeded, train_step
+from twin import Mlp, Twin, config_for, engine_for, plain_loss, seeded, sgd, train_step
 
 import shardwise
 from shardwise.sharding.parameter import sharded_parameter
@@ -49,6 +50,40 @@ def _built_in_init(stage):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_init_gives_the_weights_of_plain_construction(stage):
     run_ranks(3, _built_in_init, stage)
+
+
+def _changed_before_initialize():
+    def build():
+        model = seeded(Mlp)
+        model.blocks[0][0] = nn.utils.parametrizations.weight_norm(model.blocks[0][0])
+        model.first.double()
+        return model
+
+    def change(model):
+        model.first.bfloat16().float()
+        model.blocks[1][0] = nn.utils.parametrizations.weight_norm(model.blocks[1][0])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            nn.utils.weight_norm(model.blocks[2][0])
+        model.last.weight.data = torch.cat([model.last.weight.data, model.last.weight.data / 2])
+        model.last.bias.data = model.last.bias.data.repeat(2)
+        return model
+
+    twin = Twin(Mlp())
+    twin.model = change(build())
+    twin.optimizer = sgd(twin.model.parameters())
+    with shardwise.zero.Init():
+        model = build()
+    assert all("sharded" in repr(tensor) for tensor in model.parameters())
+    engine = engine_for(change(model), config_for(3))
+    twin.assert_matches(engine, atol=0)
+    train_step(engine, plain_loss, 0)
+    twin.step(plain_loss, [0])
+    twin.assert_matches(engine)
+
+
+def test_casting_resizing_and_weight_norm_work_inside_and_after_init():
+    run_ranks(2, _changed_before_initialize)
 
 
 def _init_switched_off():

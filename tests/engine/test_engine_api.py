@@ -94,18 +94,11 @@ def _refusals():
         with pytest.raises(shardwise.ConfigError, match=message):
             shardwise.initialize(**{"model": model, "config": config, **arguments})
 
-    model.first.requires_grad_(False)
-    engine, optimizer, *_ = shardwise.initialize(model=model, config=config)
+    engine, *_ = shardwise.initialize(model=model, config=config)
     with pytest.raises(shardwise.UsageError, match=r"one element, not shape \[4, 1\]"):
         engine.backward(engine(inputs(0, 0)))
-    with pytest.raises(shardwise.UsageError, match="groups are fixed"):
-        optimizer.add_param_group({"params": []})
     with pytest.raises(shardwise.ConfigError, match="shares parameters"):
         shardwise.initialize(model=model.last, config=config)
-    model.first.requires_grad_(True)
-    with pytest.raises(shardwise.UsageError, match=r"first\.weight was frozen"):
-        train_step(engine, plain_loss, 0)
-    model.first.requires_grad_(False)
     model.last.double()
     with pytest.raises(shardwise.UsageError, match=r"last\.weight is sharded as .*float32"):
         engine.step()

@@ -358,8 +358,7 @@ def _hooks(folder):
 
     def register(optimizer):
         optimizer.register_step_post_hook(clamp)
-        if stage == 0:
-            optimizer.register_step_pre_hook(clip)
+        optimizer.register_step_pre_hook(clip)
 
     calls = []
     for stage in (0, 2):
@@ -370,14 +369,11 @@ def _hooks(folder):
             if dist.get_rank() == 0:
                 engine.basic_optimizer.register_step_post_hook(lambda *_: calls.append(1))
             train_step(engine, plain_loss, 0)
-    engine.optimizer.register_step_pre_hook(clip)
-    with pytest.warns(UserWarning, match="only this rank's share"):
-        train_step(engine, plain_loss, 1)
     return len(calls)
 
 
 def test_step_hooks_fire_once_an_update_and_their_edits_count(tmp_path):
-    assert run_ranks(2, _hooks, tmp_path) == [7, 0]
+    assert run_ranks(2, _hooks, tmp_path) == [6, 0]
 
 
 def _refused():

@@ -18,6 +18,7 @@ from shardwise.errors import CheckpointError
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
 _TEXTS: dict[str, Any] = {"path": type(Path()), "device": torch.device}
+_SPARSE = {torch.sparse_coo: "coo", torch.sparse_csr: "csr", torch.sparse_csc: "csc"}
 _TAGS = {kind: tag for table in (_COLLECTIONS, _MAPPINGS, _TEXTS) for tag, kind in table.items()}
 _EXACT_AS_A_NUMBER = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
 
@@ -84,6 +85,10 @@ class Encoder:
             if value.dim() == 0 and value.dtype in _EXACT_AS_A_NUMBER:
                 return {"scalar": [dtype_name(value.dtype), self.encode(value.item())]}
             return {"tensor": self._set_aside(value.detach())}
+        if isinstance(value, torch.Tensor) and value.layout in _SPARSE:
+            entries = value.detach().to_sparse_coo().coalesce()
+            places = [self._set_aside(part) for part in (entries.indices(), entries.values())]
+            return {"sparse": [_SPARSE[value.layout], list(value.shape), *places]}
         self.pickled.append(f"{kind.__module__}.{kind.__qualname__}")
         try:
             return {"pickle": [self.pickled[-1], self._set_aside(bytes_as_tensor(pickle.dumps(value)))]}
@@ -130,6 +135,9 @@ def decode(encoded: Any, tensor_at: Callable[[int], torch.Tensor], *, what: str,
                 return torch.tensor(value_of(number), dtype=dtype_named(dtype), device="cpu")
             case "tensor", place:
                 return tensor_at(place)
+            case "sparse", [layout, shape, indices, values] if layout in _SPARSE.values():
+                entries = torch.sparse_coo_tensor(tensor_at(indices), tensor_at(values), shape, check_invariants=True)
+                return entries.coalesce().to_sparse(layout=getattr(torch, f"sparse_{layout}"))
             case "pickle", [kind, place]:
                 if not allow_pickle:
                     raise needs_opt_in(what, kind)

@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,19 @@ def export(
         raise CheckpointError(f"{earlier[0]} exists; pass --overwrite to replace that model")
     for path in () if checkpoint.checks_pieces else checkpoint.files():
         checkpoint.check_file(path)
+    written = write_model(_tensors(checkpoint, dtype), out, max_shard_bytes, replaced=earlier)
+    if checkpoint.excluded:
+        logger.warning("these were frozen and not saved, so the export lacks them: %s", some_of(checkpoint.excluded))
+    return written
+
+
+def write_model(
+    tensors: Iterable[Pending], out: Path, max_shard_bytes: int, *, replaced: Iterable[Path] = ()
+) -> list[Path]:
+    """Write safetensors files, with an index if there are several. Tensors of one dtype are fetched in their order."""
     shards: list[list[Pending]] = [[]]
     filled = 0
-    for pending in _tensors(checkpoint, dtype):
+    for pending in tensors:
         if shards[-1] and filled + pending.nbytes > max_shard_bytes:
             shards.append([])
             filled = 0
@@ -55,10 +65,8 @@ def export(
             all_written.enter_context(replacing(out / _INDEX)).write_text(json.dumps(index, indent=2) + "\n")
         for name, shard in zip(names, shards, strict=True):
             _write(all_written.enter_context(replacing(out / name)), shard)
-        for path in earlier:
+        for path in replaced:
             path.unlink()
-    if checkpoint.excluded:
-        logger.warning("these were frozen and not saved, so the export lacks them: %s", some_of(checkpoint.excluded))
     return [out / name for name in names]
 
 
@@ -99,10 +107,12 @@ def _read(name: str, stored: StoredTensor, dtype: torch.dtype, room: torch.Tenso
 
 def _in_memory(state: Mapping[str, Any]) -> Iterator[Pending]:
     for name, value in state.items():
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             yield Pending(name, tuple(value.shape), value.dtype, value.detach)
         else:
-            logger.warning("%s is left out: it is a %s, and safetensors holds only tensors", name, type(value).__name__)
+            logger.warning(
+                "%s is left out: it is a %s, and safetensors holds only dense tensors", name, type(value).__name__
+            )
 
 
 def _write(path: Path, tensors: list[Pending]) -> None:

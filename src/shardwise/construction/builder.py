@@ -1,18 +1,15 @@
 """Move a model's parameters into units. `initialize` and `fully_shard` both end here."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from shardwise.construction.initial_values import InitialValues
+from shardwise.construction.shared_memory import refuse_shared_memory
 from shardwise.distributed.coordinator import Call, Coordinator, Level
-from shardwise.errors import ConfigError
 from shardwise.sharding.model import ShardedModel
-from shardwise.sharding.parameter import sharded_parameter
 from shardwise.sharding.partition import UnitPlan
-from shardwise.sharding.tensors.gathered import TIED_TO
 from shardwise.sharding.unit import Unit
 
 
@@ -27,7 +24,7 @@ def check_model(
     }
     buffers = {name: f"{list(buffer.shape)}, {buffer.dtype}" for name, buffer in module.named_buffers()}
     coordinator.require_same("model", {**own, **buffers, **facts})
-    _refuse_shared_memory(module)
+    refuse_shared_memory(module)
 
 
 def build_units(
@@ -51,39 +48,3 @@ def build_units(
             model.platform.wrap(module, "forward", unit.visit)
     model.strangers.accept_present()
     return units
-
-
-def _refuse_shared_memory(module: nn.Module) -> None:
-    """Each parameter moves to a place of its own, so an update of one would no longer reach the other."""
-    names = {tensor: name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
-    pairs = [(tensor, tie.tensor()) for tensor in names if (tie := getattr(tensor, TIED_TO, None))]
-    by_storage: dict[object, list[torch.Tensor]] = {}
-    for tensor in names:
-        if not (
-            sharded_parameter(tensor) or tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "to_local")
-        ):
-            by_storage.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), []).append(tensor)
-    for sharing in by_storage.values():
-        pairs += [pair for pair in itertools.combinations(sharing, 2) if _overlap(*pair)]
-    for first, second in pairs:
-        if second in names and (first.requires_grad or second.requires_grad):
-            raise ConfigError(
-                f"{names[first]} and {names[second]} share memory, and sharding would part them; register one "
-                "parameter in both places and transpose or slice it in forward, or clone one of them"
-            )
-
-
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    def extent(tensor: torch.Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-    (start, stop), (other_start, other_stop) = extent(first), extent(second)
-    if not (first.numel() and second.numel()) or stop <= other_start or other_stop <= start:
-        return False
-    if first.itemsize != second.itemsize:
-        return True
-    # Columns of one matrix interleave without touching.
-    marks = torch.zeros(first.untyped_storage().nbytes() // first.itemsize, dtype=torch.bool, device="cpu")
-    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
-    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())

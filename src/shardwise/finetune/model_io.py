@@ -1,18 +1,15 @@
 """Weights into the engine and out of it, without any rank holding them all."""
 
-import json
 import logging
-import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
-from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import save_file
 
+from shardwise.checkpoint.export import write_model
+from shardwise.checkpoint.tensor_files import Pending
 from shardwise.construction.weight_files import WeightFiles
 from shardwise.engine.engine import Engine
 from shardwise.engine.initialize import initialize
@@ -57,30 +54,32 @@ def _load_whole(job: Job, config: Any) -> Any:
     return model
 
 
-def write_weights(engine: Engine, folder: Path) -> None:
-    """The fp32 masters, as transformers saves them. All ranks call it, and rank 0 holds one file at a time."""
+def write_weights(engine: Engine, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """The masters, as transformers saves them, in `dtype` or else fp32. All ranks call it, and rank 0 writes."""
     model: Any = engine.module
     state = model.state_dict(keep_vars=True)
     # Of tied names, transformers wants the one that the others point to.
     names = {id(state[name]): name for name in sorted(state, key=lambda name: name not in model.all_tied_weights_keys)}
-    tensors = {name: tensor for name, tensor in state.items() if names[id(tensor)] == name}
-    shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
+    tensors = [_pending(name, tensor, dtype) for name, tensor in state.items() if names[id(tensor)] == name]
+    tensors.sort(key=lambda pending: -pending.dtype.itemsize)  # as they are written, since each fetch is collective
     limit = _LARGEST_FILE
     if engine.zero_optimization_stage() == 3 and engine.world_size > 1:
-        limit = min(limit, sum(shape.nbytes for shape in shapes.values()) // engine.world_size)
-    split = split_torch_state_dict_into_shards(shapes, max_shard_size=limit)
-    for file, keys in split.filename_to_tensors.items():
-        content = {}
-        for key in keys:
-            tensor = tensors[key]
-            whole = safe_get_full_fp32_param(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
-            if engine.global_rank == 0:
-                content[key] = whole.cpu().contiguous()
-        if engine.global_rank == 0:
-            save_file(content, folder / file, {"format": "pt"})
-            shutil.copymode(folder / "config.json", folder / file)  # safetensors makes it private, whatever the umask
-            with (folder / file).open("rb") as written:
-                os.fsync(written.fileno())
-    if split.is_sharded and engine.global_rank == 0:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        limit = min(limit, sum(pending.nbytes for pending in tensors) // engine.world_size)
+    if engine.global_rank == 0:
+        write_model(tensors, folder, limit)
+    else:
+        for pending in tensors:
+            pending.fetch()
+
+
+def _pending(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> Pending:
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    saved = tensor.dtype
+    if tensor.is_floating_point():
+        saved = dtype or (torch.promote_types(saved, torch.float32) if is_parameter else saved)
+    return Pending(
+        name,
+        tuple(tensor.shape),
+        saved,
+        lambda: (safe_get_full_fp32_param(tensor) if is_parameter else tensor).to(saved),
+    )

@@ -30,6 +30,7 @@ from shardwise.integrations.strategies.mmengine_state import (
 from shardwise.integrations.strategies.mmengine_wrapper import ShardwiseOptimWrapper, on_the_engine
 from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.state.dicts import load_full_state_dict
+from shardwise.torch_internals import MODULE_CALL
 
 __all__ = ["ShardwiseOptimWrapper", "ShardwiseStrategy"]
 
@@ -101,7 +102,7 @@ class ShardwiseStrategy(BaseStrategy):
             self.engine.compile(**{key: value for key, value in options.items() if key != "target"})
         place_preprocessors(self.engine)
         # The runner gets the model itself, so that its own train_step and val_step run.
-        WrappedMethod(module, "_call_impl", self._through_the_engine)
+        WrappedMethod(module, MODULE_CALL, self._through_the_engine)
         self.model, self._prepared = module, True
         return self._prepared_components()
 

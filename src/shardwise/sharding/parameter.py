@@ -150,7 +150,7 @@ class ShardedParameter:
 
     def was_written(self) -> bool:
         """In place, to the full weights, since `forget_writes`."""
-        if self._alias_was_written or internals.version_of(self.tensor) != self._known_version:
+        if self._alias_was_written or (self.is_bound and internals.version_of(self.tensor) != self._known_version):
             return True
         return bool(self._aliases) and any(internals.version_of(probe) != at for probe, at in self._aliases)
 

@@ -23,14 +23,14 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """Gather `param.grad` into a new tensor: the mean over ranks, unscaled and not yet clipped. None if it has none."""
-    parameter = _enter(param, "safe_get_full_grad")
+    parameter = _enter(param, "safe_get_full_grad", gradients=True)
     gradient = parameter.tensor.grad if parameter.trainable else None
     return None if gradient is None else _widened(as_plain(gradient)).to(parameter.model.groups.device)
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     """Replace what `safe_get_full_grad(param)` would return by `value`."""
-    parameter = _enter(param, "safe_set_full_grad", value)
+    parameter = _enter(param, "safe_set_full_grad", value, gradients=True)
     if not parameter.trainable:
         raise UsageError(f"{parameter.name} is not trained, so it has no gradient")
     if parameter.tensor.grad is None:
@@ -57,7 +57,9 @@ def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, opti
     kept.copy_(as_plain(value))
 
 
-def _enter(param: torch.Tensor, call: str, value: torch.Tensor | None = None) -> ShardedParameter:
+def _enter(
+    param: torch.Tensor, call: str, value: torch.Tensor | None = None, *, gradients: bool = False
+) -> ShardedParameter:
     parameter = sharded_parameter(param)
     if parameter is None:
         raise UsageError(f"{call} needs a parameter of a model that has been through initialize")
@@ -65,10 +67,10 @@ def _enter(param: torch.Tensor, call: str, value: torch.Tensor | None = None) ->
         raise UsageError(
             f"{parameter.name} has shape {list(parameter.shape)}, but the value has shape {list(value.shape)}"
         )
-    if call.endswith("_grad"):
+    if gradients:
         parameter.model.gradients.send()
     parameter.model.barrier(f"{call}({parameter.name})")
-    if call.endswith("_grad"):
+    if gradients:
         parameter.model.gradients.settle(all_are_here=True)
     return parameter
 

@@ -125,8 +125,9 @@ class TorchPlatform:
     @internals.never_compiled
     def visit(self, unit: int | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scheduler, lock = self._model.scheduler, self._model.coordinator.lock
-        if internals.in_func_transform() and unit is not None and self._model.units[unit].buffers:
-            if self._model.units[unit].state is not UnitState.UNSHARDED:
+        if internals.in_func_transform():
+            visited = None if unit is None else self._model.units[unit]
+            if visited and visited.buffers and visited.state is not UnitState.UNSHARDED:
                 raise UsageError(_NO_FUNC_TRANSFORMS.format(where="on a sharded model outside GatheredParameters"))
             return method(*args, **kwargs)
         recomputing = self.in_backward()

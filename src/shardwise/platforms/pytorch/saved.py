@@ -3,11 +3,15 @@
 Backward asks for each one again. It is then here already, or is fetched: it is never read from freed memory.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
+from shardwise.sharding.tensors.parameters import LENT_BY
 from shardwise.torch_internals import base_of, version_of
 
 
@@ -24,9 +28,33 @@ class _SavedTensor:
     version: int
 
 
-def pack(tensor: torch.Tensor) -> _SavedWeight | _SavedTensor:
+@dataclass(slots=True)
+class _SavedSplit:
+    """A DTensor, whose local part may be a weight."""
+
+    local: _SavedWeight
+    rebuild: Callable[[torch.Tensor], torch.Tensor]
+
+
+def pack(tensor: torch.Tensor) -> _SavedWeight | _SavedTensor | _SavedSplit:
+    if hasattr(tensor, "device_mesh"):
+        return _pack_split(tensor)
     base = base_of(tensor)
-    parameter = sharded_parameter(tensor if base is None else base)
+    return _pack(tensor, sharded_parameter(tensor if base is None else base))
+
+
+def _pack_split(tensor: Any) -> _SavedTensor | _SavedSplit:
+    local = tensor.detach().to_local()
+    lender = getattr(local.untyped_storage(), LENT_BY, None)
+    if isinstance(saved := _pack(local, lender and lender()), _SavedWeight):
+        layout = {"device_mesh": tensor.device_mesh, "placements": tensor.placements}
+        return _SavedSplit(
+            saved, functools.partial(type(tensor).from_local, **layout, shape=tensor.shape, stride=tensor.stride())
+        )
+    return _SavedTensor(tensor.detach(), version_of(tensor))
+
+
+def _pack(tensor: torch.Tensor, parameter: ShardedParameter | None) -> _SavedWeight | _SavedTensor:
     if parameter is not None and parameter.unit.reshards:
         if tensor is parameter.tensor and not parameter.is_bound:  # handed to a custom Function
             tensor = parameter.model.borrow([parameter], writable=False)[0]
@@ -38,7 +66,9 @@ def pack(tensor: torch.Tensor) -> _SavedWeight | _SavedTensor:
     return _SavedTensor(tensor.detach(), version_of(tensor))
 
 
-def unpack(saved: _SavedWeight | _SavedTensor) -> torch.Tensor:
+def unpack(saved: _SavedWeight | _SavedTensor | _SavedSplit) -> torch.Tensor:
+    if isinstance(saved, _SavedSplit):
+        return saved.rebuild(unpack(saved.local))
     if isinstance(saved, _SavedTensor):
         _check_unchanged(saved.tensor, saved.version, "a tensor")
         return saved.tensor

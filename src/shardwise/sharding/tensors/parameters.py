@@ -1,6 +1,7 @@
 """The classes that a script's parameter takes on, beside its own, once it is sharded."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 HANDLE = "_shardwise"
 """The attribute that leads from a parameter to its `ShardedParameter`."""
+LENT_BY = "_shardwise_lent_by"
+"""On the storage behind a DTensor that stands in for a parameter: a weak reference to the same."""
 
 _AUTOGRAD_CALLS = {"requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "grad", "backward"}
 _FILLED_ALIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
@@ -228,6 +231,8 @@ def _borrow(parameters: dict[int, "ShardedParameter"], *, tracked: bool) -> dict
         for (key, parameter), view in zip(own.items(), model.borrow(list(own.values()), writable=True), strict=True):
             box = parameter.watch(_stand_in(parameter.tensor, [view]) if tracked else view.data)
             setattr(box, HANDLE, parameter)
+            if parameter.spec.split:
+                setattr(box.untyped_storage(), LENT_BY, weakref.ref(parameter))
             stand_ins[key] = parameter.spec.split.distributed(box) if parameter.spec.split else box
     return stand_ins
 
