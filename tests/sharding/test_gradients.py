@@ -214,6 +214,14 @@ def _refusals():
     with pytest.raises(shardwise.RankMismatchError, match=r"the gradient of first\.bias"):
         loop.step()
 
+    for layout in LAYOUTS:
+        loop = Loop(layout)
+        loop.backward()
+        (own,) = torch.autograd.grad(loop.loss(1), loop.model.first.weight)
+        loop.model.first.weight.grad += own
+        with pytest.raises(shardwise.RankMismatchError, match=r"different values to first\.weight\.grad.*average"):
+            loop.step()
+
     loop = Loop(1, make_optimizer=lambda parameters: sgd(list(parameters)[1:]))
     loop.backward()
     with pytest.raises(shardwise.UsageError, match=r"first\.weight\.grad was not kept"):

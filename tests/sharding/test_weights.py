@@ -134,6 +134,16 @@ def _edits_that_some_ranks_miss():
             if dist.get_rank() == 1:
                 nn.init.ones_(loop.model.last.bias)
             loop.train([0])
+        loop = Loop(stage)
+        with shardwise.zero.GatheredParameters(loop.model.last.bias):
+            nn.init.constant_(loop.model.last.bias, dist.get_rank())
+        with pytest.raises(shardwise.RankMismatchError, match=r"different values to last\.bias"):
+            loop.train([0])
+    for layout in LAYOUTS:
+        loop = Loop(layout)
+        loop.model.first.weight.data.sub_(torch.autograd.grad(loop.loss(0), loop.model.first.weight)[0])
+        with pytest.raises(shardwise.RankMismatchError, match=r"different values to first\.weight"):
+            loop.train([0])
 
 
 def test_an_edit_that_some_ranks_do_not_make_raises():

@@ -65,7 +65,7 @@ class Saver:
         step: int | None = None,
         with_gradients: Collection[str] = (),
     ) -> None:
-        """The ranks must have met."""
+        """All ranks must be past a barrier."""
         self.wait()
         coordinator, failure = training.sharded.coordinator, f"nothing was saved to {root}"
 

@@ -115,8 +115,6 @@ class TrainingState:
         """Replace it. Checkpoints write it nowhere else."""
         assert self.optimizer
         self.optimizer.state.pop(held.tensor, None)
-        if held.layout:
-            held.layout.forget()
         if state:
             self.optimizer.state[held.tensor] = held.layout.to_visible(state) if held.layout else dict(state)
 

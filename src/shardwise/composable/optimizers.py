@@ -44,13 +44,16 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     adopt(optimizer)
     order = groups.group_order(optimizer)
     with_gradients = [parameter.number for parameter in parameters if parameter.tensor.grad is not None]
-    settings = digest([groups.membership(optimizer, order), groups.options(optimizer, order), with_gradients])
     models = dict.fromkeys(parameter.model for parameter in parameters)
+    edited = any(model.edits.have_been_made() for model in models)
+    settings = digest([groups.membership(optimizer, order), groups.options(optimizer, order), with_gradients, edited])
     for model in models:
         let_go_of_all(model)
         model.scheduler.release_idle()
-        model.barrier(f"optimizer.step, with groups, options and gradients that are set as {settings:x}")
+        model.barrier(f"optimizer.step, with groups, options and gradients that are {settings:x}")
         model.gradients.settle()
+        if edited:
+            model.edits.compare()
     _shard_state(optimizer, parameters)
     for model in models:
         model.edits.begin(after_barrier=True)

@@ -108,7 +108,7 @@ class ShardedOptimizer(OptimizerWrapper):
         self._model.barrier(call, open_to_joined=call in (STEP, FLUSH))
 
     def measure(self, *, norm: bool = True, short: bool = False, joined: bool = False) -> StepStatistics:
-        """The first pass over the gradients. The ranks must have met."""
+        """The first pass over the gradients. All ranks must be past a barrier."""
         squares = torch.zeros((), dtype=torch.float64, device=self._model.groups.device)
         by_copies: dict[int, list[torch.Tensor]] = {}
         for row, gradient in self._with_gradients() if norm else ():
@@ -120,7 +120,9 @@ class ShardedOptimizer(OptimizerWrapper):
             self.window,
             sum_of_squares=squares + math.inf if self._model.gradients.overflow_was_edited else squares,
             options=self.shards.options_digest(),
-            membership=digest([self.shards.membership_digest, self._model.gradients.used()]),
+            membership=digest(
+                [self.shards.membership_digest, self._model.gradients.used(), self._model.edits.fingerprint()]
+            ),
             rates=self.shards.rates(),
             short=short,
             joined=joined,
@@ -133,7 +135,7 @@ class ShardedOptimizer(OptimizerWrapper):
 
     @torch.no_grad()
     def update(self, *, short: bool = False, joined: bool = False) -> StepStatistics:
-        """Check, clip, update and clear. The ranks must have met. A `short` window that is empty is no step."""
+        """Check, clip, update and clear. All ranks must be past a barrier. A `short` window that is empty is no step."""
         with self._model.timeline.range("update"):
             self._check_nothing_was_changed_behind_us()
             if joined:  # the ranks that still have data may have unfrozen a parameter
@@ -195,6 +197,7 @@ class ShardedOptimizer(OptimizerWrapper):
             hooks.run_post_hooks(shards.optimizers)
 
     def _name_the_difference(self) -> None:
+        self._model.edits.compare()
         having = {f"the gradient of {row.parameter.name}": "set" for row, _ in self._with_gradients()}
         self._model.coordinator.require_same("optimizers", {**self.shards.facts(), **having})
         raise RankMismatchError("ranks differ in which parameters have gradients; set `grad` alike on all of them")

@@ -1,6 +1,7 @@
 """The script's optimizer, turned to this rank's masters for the length of an update."""
 
 import contextlib
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from shardwise.distributed.coordinator import digest
 from shardwise.errors import UsageError
 from shardwise.optim import groups
 from shardwise.optim.masters import in_master_dtype, introduce, optimizers_in, substitute
+from shardwise.optim.own_step import FusedStep
 from shardwise.optim.rules import Rule, keep_state_in_store
 from shardwise.optim.state import StateLayout, gather_in_state_dicts, share_outlines
 from shardwise.optim.whole import ShardRow, WholeStep, choose_owner, row_for
@@ -92,13 +94,22 @@ class OptimizerShards:
             for each in (self.optimizers if layout.is_elsewhere else ())
             if (state := each.state.get(row.parameter.tensor))
         ]
+        # Kept only where the update is in place, since it would otherwise keep the old state alive beside the new.
+        earlier = self._optimizer.state if isinstance(self.rule, FusedStep) else {}
+        back = [
+            functools.partial(layout.to_visible, earlier=dict(earlier.get(row.parameter.tensor, ())))
+            for row, layout in rows
+        ]
         substitute(self.optimizers, ((row.parameter.tensor, row.master, layout.to_local) for row, layout in rows))
         self.are_in_place = True
         try:
             yield
         finally:
             self.are_in_place = False
-            substitute(self.optimizers, ((row.master, row.parameter.tensor, layout.to_visible) for row, layout in rows))
+            substitute(
+                self.optimizers,
+                ((row.master, row.parameter.tensor, undo) for row, undo in zip(self.rows, back, strict=True)),
+            )
             for each, tensor, state in elsewhere:
                 each.state[tensor] = state
 
@@ -107,7 +118,7 @@ class OptimizerShards:
         for each in {id(each.state): each for each in self.optimizers}.values():
             share_outlines(each, (self._layouts[row.parameter] for row in self.rows))
 
-    def load_state_dict(self, load: Callable[[dict[str, Any]], None], state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, load: Callable[..., None], state_dict: dict[str, Any], **options: Any) -> None:
         """Load whole state, or what this rank's `state_dict` held when that gave shards. All ranks call it."""
         self.refresh()
         own = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
@@ -129,7 +140,7 @@ class OptimizerShards:
                 layout.require_fit(state[given[parameter]])
                 state[given[parameter]] = layout.to_local(state[given[parameter]])
         with self.in_place():
-            load({**state_dict, "state": {key: value for key, value in state.items() if value != {}}})
+            load({**state_dict, "state": {key: value for key, value in state.items() if value != {}}}, **options)
             self._keep_state_in_stores()
         self.share_outlines()
 

@@ -1,7 +1,7 @@
 """An optimizer's state for sharded parameters, as the script sees it and as this rank stores it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch
@@ -26,7 +26,6 @@ class StateLayout:
 
     parameter: ShardedParameter
     owner: int | None = None
-    _shown: dict[str, ShardedTensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.cut = self.parameter.state_cut()
@@ -45,15 +44,11 @@ class StateLayout:
             key: self._part(key, value) if isinstance(value, torch.Tensor) else value for key, value in state.items()
         }
 
-    def to_visible(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """The reverse: what the script finds in `optimizer.state`."""
+    def to_visible(self, state: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The reverse: what the script finds in `optimizer.state`. Tensors of an `earlier` such state are reused."""
         if self.cut.is_whole:
             return dict(state)
-        return {key: self._visible(key, value) for key, value in state.items()}
-
-    def forget(self) -> None:
-        """Let go of the state that was last made visible."""
-        self._shown.clear()
+        return {key: self._visible(key, value, earlier and earlier.get(key)) for key, value in state.items()}
 
     def outline(self, state: Mapping[str, Any]) -> Any:
         """Local state without the values of its arrays, for JSON."""
@@ -71,18 +66,14 @@ class StateLayout:
     def _name(self, key: str) -> str:
         return f"{key} of {self.parameter.name}"
 
-    def _visible(self, key: str, value: Any) -> Any:
-        if (shown := self._shown.get(key)) is not None and shown.shard.local is value:
-            return shown
+    def _visible(self, key: str, value: Any, earlier: Any) -> Any:
+        if isinstance(earlier, ShardedTensor) and earlier.shard.local is value:
+            return earlier
         if self.owner is not None:
-            shown = replace(value, torch.Tensor, lambda tensor: self._owned(key, tensor))
-        elif isinstance(value, torch.Tensor) and value.shape == self.shape and key not in SCALAR_STATE:
-            shown = ShardedTensor.of(Shard(self._name(key), self.cut, value.contiguous()))
-        else:
-            return value
-        if isinstance(shown, ShardedTensor):
-            self._shown[key] = shown
-        return shown
+            return replace(value, torch.Tensor, lambda tensor: self._owned(key, tensor))
+        if isinstance(value, torch.Tensor) and value.shape == self.shape and key not in SCALAR_STATE:
+            return ShardedTensor.of(Shard(self._name(key), self.cut, value.contiguous()))
+        return value
 
     def _owned(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
         assert self.owner is not None

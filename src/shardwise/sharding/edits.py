@@ -1,6 +1,8 @@
 """Keep the ranks in step when a script writes to weights or gradients, and notice when it has not."""
 
-from typing import TYPE_CHECKING
+import zlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,8 +17,11 @@ if TYPE_CHECKING:
 class Edits:
     def __init__(self, model: "ShardedModel") -> None:
         self._model = model
+        self.compares = model.coordinator.size > 1
         self._checksums: dict[int, torch.Tensor] = {}
         """Of gathered weights that were written to, by the parameter's number."""
+        self._operands: dict[str, list[Any]] = {}
+        """Checksums of all that was written into each sharded tensor, by its name."""
 
     def begin(self, *, after_barrier: bool = False) -> None:
         """Call before a shard changes. It waits until no rank still reads the old values, once for a run of edits."""
@@ -27,11 +32,29 @@ class Edits:
 
     def note_write(self, parameter: ShardedParameter, weights: torch.Tensor) -> None:
         """Each rank keeps only its own range of these, which is right only if all wrote the same."""
-        self._checksums[parameter.number] = _checksum(weights)
+        if self.compares:
+            self._checksums[parameter.number] = _checksum(weights)
 
-    def suspects(self) -> list[int]:
+    def note_operands(self, name: str, operands: Iterable[object]) -> None:
+        """Likewise for the plain tensors and numbers of an operation that changes a sharded tensor."""
+        if self.compares and not self._model.in_optimizer_step:
+            sums = [
+                _checksum(value) if isinstance(value, torch.Tensor) else zlib.crc32(repr(value).encode())
+                for value in operands
+            ]
+            self._operands.setdefault(name, []).extend([1, *sums])
+
+    def have_been_made(self) -> bool:
+        """On this rank, since the last `compare`."""
+        return bool(self._operands or self._suspects())
+
+    def fingerprint(self) -> list[tuple[str, int]]:
+        """Of the operands so far. It is the same on all ranks, unless `compare` would raise."""
+        return sorted((name, sum(map(int, sums))) for name, sums in self._operands.items())
+
+    def _suspects(self) -> list[int]:
         """The parameters whose full weights this rank has written to since the last `compare`."""
-        if self._model.coordinator.size == 1:
+        if not self.compares:
             return []
         resident = (p for unit in self._model.units if not unit.reshards for p in unit.parameters)
         return [*self._checksums, *(parameter.number for parameter in resident if parameter.was_written())]
@@ -39,25 +62,35 @@ class Edits:
     def compare(self) -> None:
         """Raise on all ranks if they have written different values. All ranks must be here."""
         model = self._model
-        numbers = sorted({number for theirs in model.coordinator.share_json(self.suspects()) for number in theirs})
-        parameters = [model.parameters[number] for number in numbers]
-        sums = [self._checksums.get(p.number) if p.unit.reshards else _checksum(p.tensor) for p in parameters]
+        numbers = sorted({number for theirs in model.coordinator.share_json(self._suspects()) for number in theirs})
+        own = dict(self.fingerprint())
+        for parameter in (model.parameters[number] for number in numbers):
+            written = self._checksums.get(parameter.number) if parameter.unit.reshards else _checksum(parameter.tensor)
+            own[parameter.name] = own.get(parameter.name, 0) + (0 if written is None else 1 + int(written))
+            if not parameter.unit.reshards:
+                parameter.forget_writes()
         self._checksums.clear()
-        for parameter in parameters:
-            parameter.forget_writes()
-        table = model.coordinator.share_json([None if value is None else int(value) for value in sums]) if sums else []
-        for parameter, theirs in zip(parameters, zip(*table, strict=True), strict=True):
-            if len(set(theirs)) > 1:
-                kinds = list(dict.fromkeys(theirs))
-                versions = describe_by_rank([f"version {kinds.index(value) + 1}" for value in theirs], "has")
+        self._operands.clear()
+        table = model.coordinator.share_json(own)
+        for name in dict.fromkeys(name for theirs in table for name in theirs):
+            values = [theirs.get(name, 0) for theirs in table]
+            if len(kinds := list(dict.fromkeys(values))) > 1:
+                versions = describe_by_rank([f"version {kinds.index(value) + 1}" for value in values], "has")
                 raise RankMismatchError(
-                    f"ranks have written different values to {parameter.name} ({versions}). Every rank must make the "
-                    "same edits: none may depend on a rank's own data, as those of Embedding(max_norm=) do, or be "
-                    "made inside join once a rank has run out of data"
+                    f"ranks have written different values to {name} ({versions}). Every rank must make the same "
+                    "edits: average what comes from a rank's own data first, and seed random numbers alike. That "
+                    "rules out Embedding(max_norm=), and edits inside join once a rank has run out of data"
                 )
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Exact, and computed without waiting for the device."""
-    bits = tensor.detach().reshape(-1).view(torch.int16 if tensor.itemsize > 1 else torch.uint8)
+    bits = (
+        tensor.detach()
+        .to_dense()
+        .resolve_conj()
+        .reshape(-1)
+        .contiguous()
+        .view(torch.int16 if tensor.itemsize > 1 else torch.uint8)
+    )
     return sum((piece.sum(dtype=torch.int64) for piece in bits.split(1 << 22)), bits.new_zeros((), dtype=torch.int64))

@@ -47,6 +47,10 @@ class FlatGradients:
     def has_local(self) -> bool:
         return self._local is not None
 
+    @property
+    def await_reduction(self) -> bool:
+        return self.has_local or self.replicas_differ or (bool(self.used) and self.reduced is None)
+
     def wait_for_host_buffer(self) -> None:
         if self._host_buffer is not None:
             self._streams.host_waits_for_compute()

@@ -98,7 +98,7 @@ class Gradients:
         """Each rank's shard holds the mean, and the factor for it is known."""
         if self._unscaling is not None and not self._assigned:
             return True
-        waiting = any(buffer.gradients.has_local or buffer.gradients.replicas_differ for buffer in self._model.buffers)
+        waiting = any(buffer.gradients.await_reduction for buffer in self._model.buffers)
         return not (waiting or self._assigned or self._model.driver.unscaling_is_collective)
 
     def settle(self, *, all_are_here: bool = False) -> float:

@@ -109,11 +109,13 @@ class ShardedModel:
         try:
             with internals.without_dispatch_modes():
                 self.scheduler.after_backward()
-            has_news = self.gradients.await_hooks or bool(self.edits.suspects())
+            has_news = self.gradients.await_hooks or self.edits.have_been_made()
             try:
                 self.executor.end_backward(f"backward {digest(self.gradients.used())}", has_news=has_news)
-            finally:
-                self.driver.backward_ended(failed=failed)
+            except BaseException:  # as from a hook, which leaves the gradients incomplete
+                self.driver.backward_ended(failed=True)
+                raise
+            self.driver.backward_ended(failed=failed)
             self.gradients.run_post_hooks()
             self.strangers.refuse_gradients()
         finally:

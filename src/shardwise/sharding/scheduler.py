@@ -2,7 +2,7 @@
 
 A unit's weights stay gathered while something holds them: a running forward or backward, a prefetch, a decision to
 keep them until backward, a pin, or a borrower. Only speed and memory rest on these decisions, since a weight that is
-needed while it rests is fetched on demand, and reductions add up.
+needed while it is sharded is fetched on demand, and reductions add up.
 """
 
 from collections import Counter

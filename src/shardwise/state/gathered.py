@@ -55,6 +55,9 @@ class GatheredParameters:
                     for parameter in parameters:
                         parameter.reclaim()
                         model.groups.broadcast(parameter.view(), self._modifier_rank)
+                elif error_type is None:
+                    for parameter in (p for p in parameters if p.unit.reshards and p.was_written()):
+                        model.edits.note_write(parameter, parameter.view())
             finally:
                 for parameter in parameters:
                     parameter.expects_edits = parameter.unit.reshards

@@ -120,6 +120,7 @@ class GatheredTensor(torch.Tensor):
             moved = [copy for (view, copy), at in zip(views, versions, strict=True) if internals.version_of(view) != at]
             for copy in copies if communicates else dict.fromkeys(moved):
                 copy.write_back()
+                copy.shard.note_operands([] if communicates else (args, kwargs))
             if views and function_name(func) in ("numpy", "__array__"):
                 result.flags.writeable = False  # a write would reach no shard
             only_numbers = not views and all(isinstance(tensor, GatheredTensor) for tensor in tensors)

@@ -1,15 +1,15 @@
 """Find and replace the tensors among a call's arguments."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
 
-def flatten(value: Any, kind: type[T]) -> list[T]:
+def flatten(value: Any, kind: type[T] | tuple[type, ...]) -> list[T]:
     """Its members of this class, however deep in lists, tuples and dicts."""
     if isinstance(value, kind):
-        return [value]
+        return [cast(T, value)]
     if isinstance(value, list | tuple | dict):
         return [
             found for item in (value.values() if isinstance(value, dict) else value) for found in flatten(item, kind)

@@ -165,6 +165,12 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
     for shard, local in opened:
         shard.commit(local)
+    shared = [value for place, value in enumerate(values) if place not in columns and place not in written]
+    for row, lead in zip(rows, leads, strict=True) if opened else ():
+        if lead and not lead.cut.model.in_optimizer_step:
+            lead.note_operands(
+                [shared, [value for value, is_changed in zip(row, changed, strict=True) if not is_changed]]
+            )
     if func is internals.UNSCALE_GRADIENTS:
         _share_overflow(next(filter(None, leads)), args[1])
     if written:
@@ -291,6 +297,7 @@ def _on_whole_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
             model.barrier(f"{func} on {shard.name}")  # replicas that were seeded differently must not drift apart
             whole = model.groups.broadcast(whole)
         shard.write(whole)
+        shard.note_operands([] if communicates else values)
     originals = {id(plain[id(tensor)]): tensor for tensor in changed}
     first = next(iter(wholes))
     return replace(result, torch.Tensor, lambda t: originals[id(t)] if id(t) in originals else whole_result(t, first))

@@ -1,5 +1,6 @@
 """Where the elements behind a sharded tensor live: in a tensor of their own, or in a parameter's flat buffers."""
 
+import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import torch
 from shardwise.errors import UsageError
 from shardwise.offload.disk import evict
 from shardwise.sharding.cut import Cut
+from shardwise.sharding.tensors.operands import flatten
 from shardwise.torch_internals import version_of
 
 if TYPE_CHECKING:
@@ -22,9 +24,17 @@ class Shard:
         self.cut = cut
         self.dtype, self.device = local.dtype, local.device
         self.local = local
-        self.copies: weakref.WeakValueDictionary[torch.device, Any] = weakref.WeakValueDictionary()
-        """The whole copies of it that the script holds."""
         self._writes = 0
+
+    @functools.cached_property
+    def copies(self) -> "weakref.WeakValueDictionary[torch.device, Any]":
+        """The whole copies of it that the script holds."""
+        return weakref.WeakValueDictionary()
+
+    def note_operands(self, operands: Any) -> None:
+        """Have the ranks compare the plain tensors and numbers among these, which are being written into it."""
+        values = flatten(operands, (torch.Tensor, int, float, slice))
+        self.cut.model.edits.note_operands(self.name, (value for value in values if not hasattr(value, "full_tensor")))
 
     def read(self) -> torch.Tensor:
         """The elements, flat."""
