@@ -1,33 +1,31 @@
 """The folder that holds tags and `latest`, and the steps by which a save appears in it whole or not at all.
 
 No step changes a file that a manifest refers to, and each is on the disk before the next begins.
+Other jobs may be saving there too. No step relies on a lock for its safety, nor on a listing being complete.
 """
 
 import contextlib
 import errno
-import fcntl
 import os
 import re
-import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from shardwise.checkpoint.manifest import MANIFEST, OWN_FILE, Manifest, read_manifest, waiting_manifest
+from shardwise.checkpoint.scratch import (
+    claimed,
+    clear_abandoned,
+    discard,
+    is_locked,
+    may_be_running,
+    new_id,
+    scratch_path,
+)
 from shardwise.checkpoint.stored import inside
 from shardwise.errors import CheckpointError
 
 LATEST = "latest"
-_SCRATCH = re.compile(r"\.[0-9a-f]{12}\.partial")
-
-
-def new_id() -> str:
-    return secrets.token_hex(6)  # not from `random`, whose state is part of what is saved
-
-
-def scratch_path(folder: Path, save_id: str) -> Path:
-    """Hidden, so that nothing takes it for a checkpoint."""
-    return folder / f".{save_id}.partial"
 
 
 def require_plain_tag(tag: str, source: str) -> None:
@@ -54,26 +52,20 @@ def make_folder(folder: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    with _opened(folder) as descriptor:
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some network file systems cannot
-                raise
+    try:
+        _sync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some network file systems cannot
+            raise
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields where to write a file that then takes the place of `path`, in one step."""
-    scratch = scratch_path(path.parent, new_id())
-    try:
-        scratch.touch()
-        with _locked(scratch) as descriptor:
-            yield scratch
-            os.fsync(descriptor)
-            os.replace(scratch, path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with claimed(path.parent, new_id()) as scratch:
+        yield scratch
+        _sync(scratch)
+        os.replace(scratch, path)
     sync_folder(path.parent)
 
 
@@ -81,55 +73,89 @@ def replacing(path: Path) -> Iterator[Path]:
 def staging(root: Path, save_id: str) -> Iterator[None]:
     """Make the folder that a save is written in, after clearing away those of saves that were killed."""
     make_folder(root)
-    for path in root.iterdir():
-        if _SCRATCH.fullmatch(path.name):
-            with contextlib.suppress(OSError), _locked(path):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-    folder = scratch_path(root, save_id)
-    folder.mkdir()
-    with _locked(folder):
+    clear_abandoned(root)
+    with claimed(root, save_id) as folder:
+        folder.mkdir()
+        _require_renaming(folder)
         yield
 
 
-def place(root: Path, tag: str, manifest: Manifest) -> None:
-    """A new tag appears complete. In one that exists, the new files stand beside the old until `commit`."""
+def has_arrived(path: Path, size: int) -> bool:
+    """By opening it, which makes NFS ask the server. A listing or a `stat` may be answered from the cache."""
+    try:
+        with path.open("rb") as file:
+            return os.fstat(file.fileno()).st_size == size
+    except FileNotFoundError:
+        return False
+
+
+def place(root: Path, tag: str, manifest: Manifest, names: Collection[str]) -> bool:
+    """A new tag appears complete, if folders can be renamed. Otherwise the files stand beside any others in the tag.
+
+    `names` are the files on this disk. Returns whether the manifest waits for `commit`.
+    """
     staged, final = scratch_path(root, manifest.id), root / tag
-    is_new = not final.exists()
-    with replacing(staged / (MANIFEST if is_new else waiting_manifest(manifest.id))) as path:
-        path.write_bytes(manifest.to_bytes())
-    if is_new:
-        os.replace(staged, final)
-    else:
-        for path in sorted(staged.iterdir()):
-            shutil.move(path, final / path.name)  # the tag may be a link to another disk
+    (staged / MANIFEST).write_bytes(manifest.to_bytes())
+    _sync(staged / MANIFEST)
+    sync_folder(staged)
+    waits = final.exists() or not _rename_folder(staged, final, manifest.id)
+    if waits:
+        final.mkdir(exist_ok=True)
+        # The manifest goes first, so that `retire_others` never sees the files of a save that it cannot stop.
+        for name, new_name in {MANIFEST: waiting_manifest(manifest.id), **{name: name for name in names}}.items():
+            shutil.move(staged / name, final / new_name, _copy)  # the tag may be a link to another disk
         sync_folder(final)
     sync_folder(root)
+    for name in names:
+        if not has_arrived(final / name, manifest.files[name].size):
+            raise CheckpointError(f"{name} was lost in the move to {final}")
+    return waits
 
 
-def commit(root: Path, tag: str, save_id: str, *, save_latest: bool) -> None:
-    waiting = root / tag / waiting_manifest(save_id)
-    if waiting.exists():
-        os.replace(waiting, root / tag / MANIFEST)
-        sync_folder(root / tag)
-    if save_latest:
-        with replacing(root / LATEST) as path:
-            path.write_text(tag, encoding="utf-8")
+def require_no_rival(root: Path, tag: str, save_id: str) -> None:
+    """For disks that must agree: two saves could reach them in different orders."""
+    if any(is_locked(root, other) for other in _saves_in(root / tag) - {save_id}):
+        raise CheckpointError("another job is saving the same tag, and with node-local storage only one at a time can")
 
 
-def withdraw(root: Path, tag: str, save_id: str) -> None:
+def retire_others(root: Path, tag: str, save_id: str) -> set[str]:
+    """Call it before `commit`. Returns saves that can no longer be published, whose files may go after it."""
+    ended = {other for other in _saves_in(root / tag) - {save_id} if not may_be_running(root, other)}
+    for other in ended:
+        (root / tag / waiting_manifest(other)).unlink(missing_ok=True)  # if it runs after all, its `commit` fails
+    return ended
+
+
+def commit(root: Path, tag: str, save_id: str) -> None:
+    try:
+        os.replace(root / tag / waiting_manifest(save_id), root / tag / MANIFEST)
+    except FileNotFoundError:
+        if not _holds(root / tag, save_id):  # NFS can report a rename as failed that it has carried out
+            raise CheckpointError("another job took this save for abandoned, and removed it") from None
+    sync_folder(root / tag)
+
+
+def write_latest(root: Path, tag: str) -> None:
+    with replacing(root / LATEST) as path:
+        path.write_text(tag, encoding="utf-8")
+
+
+def withdraw(root: Path, tag: str, manifest: Manifest) -> None:
     """Undo as much of `place` as was done."""
-    with contextlib.suppress(OSError, CheckpointError):
-        if (root / tag / MANIFEST).exists() and read_manifest(root / tag / MANIFEST).id == save_id:
-            os.replace(root / tag, scratch_path(root, save_id))
-        for path in list((root / tag).glob(f"{save_id}-*")):
-            path.unlink()
+    with contextlib.suppress(OSError):
+        if _holds(root / tag, manifest.id):
+            discard(root / tag)
+        elif (waiting := root / tag / waiting_manifest(manifest.id)).exists():
+            for path in [waiting, *(root / tag / name for name in manifest.files)]:
+                path.unlink(missing_ok=True)
+            (root / tag).rmdir()  # only if nothing else is there
 
 
-def remove_other_saves(folder: Path, save_id: str) -> None:
+def remove_saves(folder: Path, save_ids: Collection[str]) -> None:
     """What the user has put there stays."""
-    for path in list(folder.iterdir()):
-        if OWN_FILE.fullmatch(path.name) and not path.name.startswith(save_id):
-            path.unlink()
+    for name in os.listdir(folder):
+        if OWN_FILE.fullmatch(name) and name.partition("-")[0] in save_ids:
+            (folder / name).unlink(missing_ok=True)
 
 
 def keep_last(root: Path, tag: str, count: int, latest: str | None) -> None:
@@ -141,29 +167,61 @@ def keep_last(root: Path, tag: str, count: int, latest: str | None) -> None:
             with contextlib.suppress(CheckpointError, OSError):  # not ours, or not known to be
                 dated.append((read_manifest(path / MANIFEST).saved_at, path))
     for _, path in sorted(dated, reverse=True)[count - 1 :]:
-        if path.name != latest:
-            doomed = scratch_path(root, new_id())
-            os.replace(path, doomed)
-            shutil.rmtree(doomed)
+        with contextlib.suppress(FileNotFoundError):  # another job was quicker
+            # In this order, since a save writes `latest` before it ends.
+            in_use = any(may_be_running(root, other) for other in _saves_in(path))
+            if not in_use and path.name not in (latest, readable_latest(root)):
+                discard(path)
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def readable_latest(root: Path) -> str | None:
+    with contextlib.suppress(CheckpointError):
+        return read_latest(root)
+    return None
+
+
+def _saves_in(folder: Path) -> set[str]:
+    return {name.partition("-")[0] for name in os.listdir(folder) if OWN_FILE.fullmatch(name)}
+
+
+def _holds(folder: Path, save_id: str) -> bool:
+    with contextlib.suppress(OSError, CheckpointError):
+        return read_manifest(folder / MANIFEST).id == save_id
+    return False
+
+
+def _rename_folder(staged: Path, final: Path, save_id: str) -> bool:
+    """False if another job has just made the tag, or on an object store that renames only files."""
+    try:
+        os.replace(staged, final)
+    except OSError:
+        return _holds(final, save_id)
+    return True
+
+
+def _require_renaming(folder: Path) -> None:
+    """Found out now, and not when all has been written."""
+    old, new = folder / "old", folder / "new"
+    old.touch()
+    new.touch()
+    try:
+        os.replace(new, old)
+    except OSError as error:
+        raise CheckpointError(
+            f"its file system cannot rename one file over another ({error.strerror}), so a save cannot be published "
+            "safely there; save to another disk, and copy the folder afterwards"
+        ) from error
+    old.unlink()
+
+
+def _copy(source: str, target: str) -> None:
+    shutil.copyfile(source, target)
+    _sync(Path(target))
+
+
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        yield descriptor
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[int]:
-    """Raises if a save that is still running holds the lock."""
-    with _opened(path) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:
-            pass  # this file system has no locks
-        yield descriptor

@@ -16,6 +16,7 @@ from shardwise.checkpoint.load_model import Change, call_custom_loader, plan_mod
 from shardwise.checkpoint.load_optimizer import plan_optimizer
 from shardwise.checkpoint.native import NativeCheckpoint
 from shardwise.checkpoint.random_state import fingerprints, generators
+from shardwise.checkpoint.replacement import again_if_replaced
 from shardwise.checkpoint.stored import Checkpoint, some_of
 from shardwise.checkpoint.training_state import TrainingState
 from shardwise.distributed.coordinator import describe_by_rank
@@ -34,6 +35,7 @@ class LoadOptions:
     allow_pickle: bool = False
 
 
+@again_if_replaced
 def load(
     training: TrainingState,
     root: str | os.PathLike[str],

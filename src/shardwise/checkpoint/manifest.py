@@ -95,7 +95,7 @@ def record_key(name: str, rank: int) -> str:
 
 
 def waiting_manifest(save_id: str) -> str:
-    """Its name from when all files of a save are in place until it replaces the manifest before it."""
+    """Its name in the tag's folder until it replaces the manifest before it."""
     return f"{save_id}-{MANIFEST}"
 
 

@@ -19,6 +19,7 @@ from shardwise.checkpoint import folder
 from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.encoding import dtype_name
 from shardwise.checkpoint.manifest import FileEntry, Manifest, OptimizerEntry, PieceEntry, TensorEntry
+from shardwise.checkpoint.scratch import new_id, scratch_path
 from shardwise.checkpoint.snapshot import Snapshot
 from shardwise.checkpoint.tensor_files import write_tensors
 from shardwise.checkpoint.training_state import TrainingState
@@ -75,7 +76,7 @@ class Saver:
             if not isinstance(client_state, Mapping | None):
                 raise CheckpointError(f"client_state must be a dict, not a {type(client_state).__name__}")
             folder.require_plain_tag(tag, "tag")
-            return [f"tag {tag!r} with {options}", tag, folder.new_id(), coordinator.rank - local_rank()]
+            return [f"tag {tag!r} with {options}", tag, new_id(), coordinator.rank - local_rank()]
 
         calls, tags, ids, nodes = zip(*on_all_ranks(coordinator, failure, introduce), strict=True)
         if len(set(calls)) > 1:
@@ -146,41 +147,46 @@ class _Job:
     def run(self, coordinator: Coordinator) -> None:
         root, tag, save_id = self.root, self.tag, self.manifest.id
         leads = coordinator.rank == min(self.neighbours)
-        commit = functools.partial(folder.commit, root, tag, save_id, save_latest=self.options.save_latest)
-        clear_away = functools.partial(shutil.rmtree, folder.scratch_path(root, save_id), ignore_errors=True)
+        waits, retired = False, set[str]()
 
         def step(action: Callable[[], Any], *, here: bool = True, outcome: str = "was not saved") -> list[Any]:
             return on_all_ranks(coordinator, f"{root / tag} {outcome}", action if here else lambda: None)
 
-        def commit_first() -> str | None:
-            commit()
-            with contextlib.suppress(CheckpointError):
-                return folder.read_latest(root)
-            return None
+        def place() -> None:
+            nonlocal waits
+            waits = self._place(reports)
+
+        def commit() -> str | None:
+            if waits:
+                retired.update(folder.retire_others(root, tag, save_id))
+                folder.commit(root, tag, save_id)
+            if self.options.save_latest:
+                folder.write_latest(root, tag)
+            return folder.readable_latest(root)
 
         def finish(latest: str | None) -> None:
             if coordinator.rank:
                 commit()
-            self._tidy(latest)
+            self._tidy(retired, latest)
+            stack.close()  # before any rank goes on, to copy the folder perhaps
 
         with contextlib.ExitStack() as stack:
-            if leads:
-                stack.callback(clear_away)
             try:
                 step(lambda: stack.enter_context(folder.staging(root, save_id)), here=leads)
                 reports = step(functools.partial(self._write, coordinator.rank))
-                step(functools.partial(self._place, reports), here=leads)
+                step(place, here=leads)
             except CheckpointError:
                 if leads:
-                    folder.withdraw(root, tag, save_id)
-                clear_away()  # after any other error, only the leader knows that it is not publishing these files
+                    folder.withdraw(root, tag, self.manifest)
+                # After any other error, only the leader knows that it is not publishing these files.
+                shutil.rmtree(scratch_path(root, save_id), ignore_errors=True)
                 raise
-        # Loading goes by what rank 0 sees. So that changes only when every disk is ready, and before any is tidied.
-        latest = step(commit_first, here=coordinator.rank == 0, outcome="was written, but not published")[0]
-        step(functools.partial(finish, latest), here=leads, outcome="was published, but not on every machine")
+            # Loading goes by what rank 0 sees. So that changes only when every disk is ready, and before any is tidied.
+            latest = step(commit, here=coordinator.rank == 0, outcome="was written, but not published")[0]
+            step(functools.partial(finish, latest), here=leads, outcome="was published, but not on every machine")
 
     def _write(self, rank: int) -> dict[str, Any]:
-        staged = folder.scratch_path(self.root, self.manifest.id)
+        staged = scratch_path(self.root, self.manifest.id)
         staged.mkdir(parents=True, exist_ok=True)  # if the disk is not shared after all, `_place` says so
         shares, self.snapshot.shares = self.snapshot.shares, []
         files, pieces = {}, []
@@ -210,12 +216,12 @@ class _Job:
         now = datetime.now(timezone.utc).isoformat(timespec="microseconds")
         return {"files": files, "pieces": pieces, "state": self.snapshot.state, "time": now}
 
-    def _place(self, reports: list[dict[str, Any]]) -> None:
-        manifest = self.manifest
+    def _place(self, reports: list[dict[str, Any]]) -> bool:
+        manifest, staged = self.manifest, scratch_path(self.root, self.manifest.id)
         manifest.saved_at = reports[0]["time"]
-        present = set(os.listdir(folder.scratch_path(self.root, manifest.id)))
         for rank, report in enumerate(reports):
-            if rank in self.neighbours and not report["files"].keys() <= present:
+            arrivals = (folder.has_arrived(staged / name, size) for name, (size, _) in report["files"].items())
+            if rank in self.neighbours and not all(arrivals):
                 raise CheckpointError(
                     f"the files of rank {rank} did not arrive there; give all ranks the same folder, "
                     "or set checkpoint.use_node_local_storage if each machine has a disk of its own"
@@ -233,11 +239,15 @@ class _Job:
             _require_complete(key, entry)
         for contradiction in manifest.contradictions():
             raise CheckpointError(contradiction)
-        folder.place(self.root, self.tag, manifest)
+        names = [name for rank in self.neighbours for name in reports[rank]["files"]]
+        waits = folder.place(self.root, self.tag, manifest, names)
+        if len(self.neighbours) < manifest.ranks:
+            folder.require_no_rival(self.root, self.tag, manifest.id)
+        return waits
 
-    def _tidy(self, latest: str | None) -> None:
+    def _tidy(self, retired: set[str], latest: str | None) -> None:
         try:
-            folder.remove_other_saves(self.root / self.tag, self.manifest.id)
+            folder.remove_saves(self.root / self.tag, retired)
             if self.options.keep_last:
                 folder.keep_last(self.root, self.tag, self.options.keep_last, latest)
         except OSError as error:  # the save itself stands
