@@ -5,9 +5,9 @@ import sys
 import accelerate.utils.launch
 from accelerate.commands.accelerate_cli import main
 
-from shardwise.launch.torchrun import _listen_on_loopback
+from shardwise.launch.loopback import listen_on_loopback
 
-store = _listen_on_loopback(0)
+store = listen_on_loopback(0)
 accelerate.utils.launch.is_port_in_use = lambda port: False
 sys.argv[2:2] = ["--main_process_port", str(store.port)]
 main()

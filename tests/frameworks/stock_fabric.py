@@ -15,10 +15,10 @@ from lightning.fabric.strategies import DeepSpeedStrategy
 from regression import SHARD_ALL, assert_same, error_of_update
 from twin import Mlp, seeded
 
-from shardwise.launch.torchrun import _listen_on_loopback
+from shardwise.launch.loopback import listen_on_loopback
 
 if "LOCAL_RANK" not in os.environ:  # torch's own store would listen on every address
-    store = _listen_on_loopback(0)
+    store = listen_on_loopback(0)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port))
 
 POINTS = torch.randn(6, 2, 2, 3, 5, generator=torch.Generator().manual_seed(1))  # by update, micro-batch and rank

@@ -33,6 +33,9 @@ def command(
     ] = None,
     module: Annotated[bool, typer.Option("--module", "-m", help="Run a module, as python -m does.")] = False,
     grace: Annotated[float, typer.Option(min=0, help="Seconds for ranks to finish after Ctrl-C or SIGTERM.")] = 30,
+    max_restarts: Annotated[
+        int, typer.Option("--max-restarts", "--max_restarts", min=0, help="Start the ranks again after a failure.")
+    ] = 0,
     as_deepspeed: Annotated[
         bool, typer.Option("--as-deepspeed", help="Make `import deepspeed` give Shardwise in this job.")
     ] = False,
@@ -100,6 +103,7 @@ def command(
         [*(["-m"] if module else []), script, *local_rank, *(args or [])],
         nproc,
         grace_seconds=grace,
+        max_restarts=max_restarts,
         port=master_port,
         cluster={name: value for name, value in flags.items() if value is not None} if machines > 1 else None,
     )

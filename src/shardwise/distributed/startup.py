@@ -8,22 +8,20 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from shardwise.distributed.attempts import store_of_this_attempt
+from shardwise.distributed.discovery import adopt_launcher_variables, port_of_slurm_step
 from shardwise.distributed.threads import let_workers_finish_at_exit
 from shardwise.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_OPEN_MPI_NAMES = {
-    "RANK": "OMPI_COMM_WORLD_RANK",
-    "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
-    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
-}
+_DEFAULT_PORT = 29500
 
 
 def init_distributed(
     dist_backend: str | None = None,
     auto_mpi_discovery: bool = True,
-    distributed_port: int = 29500,
+    distributed_port: int = _DEFAULT_PORT,
     verbose: bool = True,
     timeout: timedelta = timedelta(minutes=30),
     init_method: str | None = None,
@@ -37,10 +35,8 @@ def init_distributed(
         return
     if dist_init_required is False:
         raise ConfigError("dist_init_required is False, but torch.distributed has not been started")
-    if auto_mpi_discovery:
-        for ours, theirs in _OPEN_MPI_NAMES.items():
-            if theirs in os.environ:
-                os.environ.setdefault(ours, os.environ[theirs])
+    if auto_mpi_discovery and world_size != 1:
+        adopt_launcher_variables()
     rank = rank if rank >= 0 else int(os.environ.get("RANK", "0"))
     world_size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", "1"))
     backend = dist_backend or ("nccl" if torch.cuda.is_available() else "gloo")
@@ -53,9 +49,17 @@ def init_distributed(
         return
     if init_method is None:
         if "MASTER_ADDR" not in os.environ:
-            raise ConfigError(f"this is rank {rank} of {world_size}, but MASTER_ADDR is not set; use `shardwise run`")
-        os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    dist.init_process_group(backend, init_method, timeout, world_size, rank)
+            raise ConfigError(
+                f"this is rank {rank} of {world_size}, but MASTER_ADDR is not set; "
+                "set it to the host of rank 0, or use `shardwise run`"
+            )
+        own_port = port_of_slurm_step() if distributed_port == _DEFAULT_PORT else None
+        os.environ.setdefault("MASTER_PORT", str(own_port or distributed_port))
+    if init_method in (None, "env://") and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        attempt = store_of_this_attempt(rank, world_size, timeout)
+        dist.init_process_group(backend, store=attempt, rank=rank, world_size=world_size, timeout=timeout)
+    else:
+        dist.init_process_group(backend, init_method, timeout, world_size, rank)
     if verbose and rank == 0:
         logger.info("%d ranks connected over %s", world_size, backend)
 

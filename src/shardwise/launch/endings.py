@@ -39,12 +39,17 @@ class Ending:
 
 
 def note_start(folder: Path) -> None:
-    (folder / f"{os.getpid()}.started").touch()
+    (folder / f"{os.getpid()}-{os.environ['RANK']}.started").touch()
 
 
-def started(folder: Path) -> set[int]:
-    """The process ids of all ranks so far, even those that died too soon to be seen."""
-    return {int(path.stem) for path in folder.glob("*.started")}
+def started(folder: Path) -> dict[int, int]:
+    """The ranks of this attempt by process id, even those that died too soon to be seen."""
+    return {int(pid): int(rank) for pid, rank in (path.stem.split("-") for path in folder.glob("*.started"))}
+
+
+def forget_all(folder: Path) -> None:
+    for path in [*folder.glob("*.started"), *folder.glob("*.json")]:
+        path.unlink()
 
 
 def first_cause(

@@ -11,7 +11,7 @@ from types import FrameType
 
 import psutil
 
-from shardwise.launch.endings import Ending, started
+from shardwise.launch.endings import Ending, forget_all, started
 
 # torchrun sends the survivors SIGTERM, but would then wait 30 s for one that is stuck in a collective.
 _SECONDS_AFTER_FAILURE = 8
@@ -26,6 +26,8 @@ class Supervisor:
         self._endings = endings
         self._grace_seconds = grace_seconds
         self._signalled_at: float | None = None
+        self._failed_at: float | None = None
+        self._attempt_lock = threading.Lock()
         self._done = threading.Event()
 
     def __enter__(self) -> "Supervisor":
@@ -41,10 +43,22 @@ class Supervisor:
         self._done.set()
         if kind is not None:
             self._kill(self._living())
-            for pid in started(self._endings):
-                _signal_group(pid, signal.SIGKILL)  # what the rank started, such as data loader workers
+            self._kill_offspring()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+
+    def forget_ranks(self) -> None:
+        """Call it between attempts, so that the next is not stopped for a failure in the last."""
+        with self._attempt_lock:
+            self._kill_offspring()
+            forget_all(self._endings)
+            self.killed.clear()
+            self._failed_at = None
+
+    def _kill_offspring(self) -> None:
+        """What the ranks started, such as data loader workers."""
+        for pid in started(self._endings):
+            _signal_group(pid, signal.SIGKILL)
 
     def _living(self) -> set[int]:
         children = set(psutil.Process().children()) - self._others
@@ -56,17 +70,17 @@ class Supervisor:
             _signal_group(pid, signal.SIGKILL)
 
     def _watch(self) -> None:
-        settled: set[int] = set()
         while not self._done.wait(5 * _POLL_SECONDS):
-            ranks, living = started(self._endings), self._living()
-            for pid in ranks - settled:
-                ending = Ending.read(self._endings, pid)
-                if ending is None and pid in living:
-                    continue
-                settled.add(pid)
-                failed = ending is None or ending.status != 0
-                if failed and not self._done.wait(_SECONDS_AFTER_FAILURE) and self._signalled_at is None:
-                    self._kill(living & self._living())
+            with self._attempt_lock:
+                if self._failed_at is None:
+                    self._failed_at = time.monotonic() if self._has_failure() else None
+                elif time.monotonic() - self._failed_at >= _SECONDS_AFTER_FAILURE and self._signalled_at is None:
+                    self._kill(self._living())
+
+    def _has_failure(self) -> bool:
+        ranks, living = started(self._endings), self._living()
+        endings = {pid: Ending.read(self._endings, pid) for pid in ranks}
+        return any(ending.status != 0 if ending else pid not in living for pid, ending in endings.items())
 
     def _stop(self, number: int, _: FrameType | None) -> None:
         if self._signalled_at is not None:

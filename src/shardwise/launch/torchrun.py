@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,16 +10,16 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.launcher.api import elastic_launch
 
 from shardwise.errors import ConfigError, RankLostError
 from shardwise.launch.endings import first_cause
+from shardwise.launch.loopback import LOOPBACK, listen_on_loopback
+from shardwise.launch.restarts import prepare_restarts
 from shardwise.launch.supervisor import Supervisor
-
-_LOOPBACK = "127.0.0.1"
 
 
 def rank_count(asked: int | None) -> int:
@@ -36,6 +35,7 @@ def launch(
     nproc: int,
     *,
     grace_seconds: float,
+    max_restarts: int = 0,
     port: int | None = None,
     cluster: Mapping[str, object] | None = None,
 ) -> None:
@@ -48,25 +48,30 @@ def launch(
     if cluster:
         flags = {**cluster, "master-port": port or 29500}
     else:
-        store = _listen_on_loopback(port or 0)
-        flags = {"master-addr": _LOOPBACK, "master-port": store.port, "local-addr": _LOOPBACK}
+        store = listen_on_loopback(port or 0)
+        flags = {"master-addr": LOOPBACK, "master-port": store.port, "local-addr": LOOPBACK}
     with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
         # The supervisor takes the usual signals, since it waits for the ranks for as long as the user asked.
         flags |= {"nproc-per-node": nproc, "log-dir": folder, "signals-to-handle": "SIGQUIT"}
+        flags["max-restarts"] = max_restarts
         arguments = [f"--{name}={value}" for name, value in flags.items()]
         parsed = torchrun.parse_args([*arguments, "--module", "shardwise.launch.rank"])
         parsed.training_script_args = [folder, str(os.getpid()), *command]
         supervisor = Supervisor(Path(folder), grace_seconds)
         try:
+            config, python, python_arguments = torchrun.config_from_args(parsed)
+            if max_restarts or config.min_nodes < config.max_nodes:  # a machine that joins restarts the others
+                prepare_restarts(config, Path(folder), supervisor)
             with supervisor:
-                torchrun.run(parsed)
+                elastic_launch(config, python)(*python_arguments)
         except ChildFailedError as error:
             failed = {rank: (failure.pid, failure.exitcode) for rank, failure in error.failures.items()}
             rank, ending = first_cause(failed, Path(folder), supervisor.killed)
             print(ending.describe(rank), file=sys.stderr)
             sys.exit(ending.status if ending.status > 0 else 128 - ending.status)
         except (dist.DistError, RendezvousError) as error:
-            raise RankLostError(f"the machines could not meet: {str(error).splitlines()[0]}") from None
+            cause = next(iter(str(error).splitlines()), "another machine has given up")
+            raise RankLostError(f"the machines could not meet: {cause}") from None
         except ValueError as error:
             raise ConfigError(f"torchrun: {error}") from None
 
@@ -74,16 +79,3 @@ def launch(
 def _cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-
-def _listen_on_loopback(port: int) -> TCPStore:
-    """torch's store would listen on every address. Started first, on our socket, it is the one that torchrun uses."""
-    interface = next(name for name, held in psutil.net_if_addrs().items() if _LOOPBACK in (a.address for a in held))
-    # Clusters set these for every job, so a value from the environment does not mean that this one needs the network.
-    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface, TP_SOCKET_IFNAME=interface)
-    try:
-        listener = socket.create_server((_LOOPBACK, port))
-    except OSError as error:
-        raise ConfigError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from None
-    port = listener.getsockname()[1]
-    return TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
