@@ -29,18 +29,22 @@ def wait_until(condition, job, log):
 
 
 def kill_once(job, log, ranks, dice, known):
-    """A quarter of the kills come while the ranks start, connect or load."""
+    """A quarter of the kills come while the ranks start, connect or load. The rest come after a save or more."""
 
     def new_ranks():
         found = [child for child in psutil.Process(job.pid).children() if child not in known]
         return found if len(found) == ranks else None
 
-    reported = log.read_text().count("resumes")
+    def last_save():
+        latest = log.with_suffix("") / "latest"
+        return latest.exists() and latest.read_text()
+
     processes = wait_until(new_ranks, job, log)
+    resumed_from = last_save()
     known.update(processes)
     delay = dice.uniform(0, LONGEST_RUN)
     patience = time.monotonic() + (dice.uniform(0, 5) if dice.random() < 0.25 else 300)
-    wait_until(lambda: log.read_text().count("resumes") >= reported + ranks or time.monotonic() > patience, job, log)
+    wait_until(lambda: last_save() != resumed_from or time.monotonic() > patience, job, log)
     time.sleep(delay)
     for victim in processes if dice.random() < 0.25 else [dice.choice(processes)]:
         victim.kill()

@@ -49,6 +49,19 @@ def shardwise(folder, *arguments, env=None):
         return command.wait(), command.output
 
 
+def assert_all_end(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 10
+    while any(map(running, processes)):
+        assert time.monotonic() < deadline, [process for process in processes if running(process)]
+        time.sleep(0.05)
+
+
 def _main(folder, log, arguments, env):
     from shardwise.cli import main
 

@@ -95,9 +95,8 @@ def test_another_launcher_gets_the_alias_and_its_own_flags(tmp_path, installed):
     env = {"PYTHONPATH": os.pathsep.join([str(installed), os.environ["PYTHONPATH"]])}
     code = "import deepspeed, sys; print(deepspeed.__version__, sys.argv[1]); sys.exit(7)"
     assert shardwise(tmp_path, "alias", sys.executable, "-c", code, "--help", env=env) == (7, "0.20.3 --help\n")
-    for program, advice in [("train.py", "put `python`"), ("deepspeed", "shardwise run --as-deepspeed")]:
-        status, output = shardwise(tmp_path, "alias", program)
-        assert status == 1 and advice in output
+    status, output = shardwise(tmp_path, "alias", "train.py")
+    assert status == 1 and "put `python`" in output
 
 
 def test_a_script_written_for_deepspeed_trains_like_one_process(tmp_path):

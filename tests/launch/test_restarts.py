@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from commands import Command, shardwise
+from commands import Command, assert_all_end, shardwise
 from ranks import run_ranks
 
 from shardwise import RankLostError, init_distributed
@@ -48,7 +48,7 @@ def test_each_failure_is_reported_and_the_last_ends_the_job(tmp_path):
         "restart 2 of 2",
         "rank 1 exited with status 3",
     ]
-    assert not psutil.pid_exists(int(offspring)) or psutil.Process(int(offspring)).status() == psutil.STATUS_ZOMBIE
+    assert_all_end([process for process in psutil.process_iter() if process.pid == int(offspring)])
 
 
 def test_a_script_that_starts_torch_distributed_itself_finds_a_new_store_on_loopback(tmp_path):

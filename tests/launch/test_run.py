@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from commands import Command, shardwise
+from commands import Command, assert_all_end, shardwise
 
 PRELUDE = """
 import gc, os, signal, subprocess, sys, time
@@ -26,19 +26,6 @@ def script(folder, body):
     return "train.py"
 
 
-def assert_all_end(processes):
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 10
-    while any(map(running, processes)):
-        assert time.monotonic() < deadline, [process for process in processes if running(process)]
-        time.sleep(0.05)
-
-
 def test_the_script_runs_as_under_python_with_its_share_of_threads(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "beside.py").write_text("VALUE = 7")
@@ -48,7 +35,7 @@ def test_the_script_runs_as_under_python_with_its_share_of_threads(tmp_path):
     """
     path = f"code/{script(tmp_path / 'code', body)}"
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False))
-    arguments = ["--nproc", "9", "--help", "a b", "--", "-m"]
+    arguments = ["--nproc", "9", "--help", "a b", "--", "-m", "$$ $local_rank"]
     for nproc, env, threads in [(1, {}, cores), (2, {}, max(1, cores // 2)), (2, {"OMP_NUM_THREADS": "5"}, 5)]:
         status, output = shardwise(tmp_path, "run", "--nproc", nproc, path, *arguments, env=env)
         assert status == 0, output
@@ -217,9 +204,12 @@ def test_deepspeed_s_flags(tmp_path, flags, passed, visible):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--hostfile", "hosts"], "srun"),
-        (["--include", "localhost:0@worker-1:0"], "--node_rank 0"),
+        (["--hostfile", "hosts"], "cannot read hosts"),
+        (["--include", "localhost:0@worker-1:0"], "give a --hostfile"),
         (["--num_nodes", "2", "--master_addr", "127.0.0.1"], "--num_nodes needs --node_rank"),
+        (["--exclude", "localhost:2"], "not among those here: [0, 1]"),
+        (["--exclude", "localhost:0,1"], "leaves no slot"),
+        (["--launcher", "openmpi"], "srun or mpirun"),
         (["--include", "localhost:0,0"], "each GPU once"),
         (["--include", "localhost:0,5"], "allows only 0,1"),
         (["--include", "localhost:0", "--num_gpus", "1"], "give one"),

@@ -101,6 +101,7 @@ class Supervisor:
         endings = [ending for pid in started(self._endings) if (ending := Ending.read(self._endings, pid))]
         if errors := [ending for ending in endings if ending.text and not ending.follows]:
             _say(min(errors, key=lambda ending: ending.when).text.rstrip())
+        self._kill_offspring()  # now, since torchrun may go on to wait for a machine that has gone
         raise SystemExit(128 + number)
 
 

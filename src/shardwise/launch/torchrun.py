@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -56,7 +57,9 @@ def launch(
         flags["max-restarts"] = max_restarts
         arguments = [f"--{name}={value}" for name, value in flags.items()]
         parsed = torchrun.parse_args([*arguments, "--module", "shardwise.launch.rank"])
-        parsed.training_script_args = [folder, str(os.getpid()), *command]
+        # torchrun reads each as a template, in which `$$` would become `$`.
+        literal = [re.sub(r"\$(?!\{local_rank\})", "$$", argument) for argument in command]
+        parsed.training_script_args = [folder, str(os.getpid()), *literal]
         supervisor = Supervisor(Path(folder), grace_seconds)
         try:
             config, python, python_arguments = torchrun.config_from_args(parsed)
