@@ -76,12 +76,28 @@ def test_groups_warm_to_their_own_rates_and_a_scalar_that_flattens_them_is_repor
         ("WarmupDecayLR", {}, "total_num_steps"),
         ("WarmupLR", {"warmup_steps": 3}, "warmup_steps"),
         ("WarmupLR", {"warmup_num_steps": 0.5}, "whole number"),
+        ("WarmupLR", {"warmup_num_steps": "auto"}, "whole number"),
         ("WarmupLR", {"warmup_max_lr": [1, 2]}, "2 values, but the optimizer has 1"),
     ],
 )
 def test_a_bad_scheduler_is_named(kind, params, message):
     with pytest.raises(shardwise.ConfigError, match=message):
         scheduled(kind, params)
+
+
+@pytest.mark.parametrize("kind", ["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"])
+def test_no_warmup_length_means_the_default(kind):
+    total = {} if kind == "WarmupLR" else {"total_num_steps": 2000}
+    with_none, without = (scheduled(kind, total | more)[1] for more in ({"warmup_num_steps": None}, {}))
+    assert with_none.rates(500) == without.rates(500) != without.rates(1001)
+
+
+def test_a_tensor_rate_is_changed_in_place_and_for_each_group_apart():
+    rate = torch.tensor(1.0)
+    optimizer = torch.optim.Adam([{"params": [nn.Parameter(torch.ones(1))]} for _ in range(2)], lr=rate)
+    build_scheduler(NamedWithParams(type="WarmupLR", params={**WARMUP, "warmup_max_lr": [2, 3]}), optimizer).step(9)
+    first, second = (group["lr"] for group in optimizer.param_groups)
+    assert first is rate and (first.item(), second.item()) == (2, 3)
 
 
 def _first_steps(stage):

@@ -8,7 +8,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from shardwise.config.findings import Findings, shown
-from shardwise.config.value_types import ANY_CASE, AS_NUMBER, Amount, Count, Flag, Number, PositiveCount, Whole
+from shardwise.config.value_types import (
+    ANY_CASE,
+    AS_NUMBER,
+    Amount,
+    Count,
+    Flag,
+    Number,
+    PositiveAmount,
+    PositiveCount,
+    Whole,
+)
 
 _TORCH = "maximize foreach differentiable"
 _ADAM = f"lr betas eps weight_decay amsgrad adam_w_mode torch_adam bias_correction {_TORCH} capturable fused"
@@ -72,6 +82,7 @@ REFUSED_OPTIMIZERS = {
 }
 
 _Beta = Annotated[float, Field(ge=0, lt=1), AS_NUMBER]
+_Fraction = Annotated[float, Field(ge=0, le=1), AS_NUMBER]
 # Whatever is not listed is a number that is not negative.
 _TYPES: dict[str, Any] = {
     f"{_TORCH} capturable fused amsgrad adam_w_mode torch_adam bias_correction eps_inside_sqrt nesterov centered "
@@ -81,15 +92,27 @@ _TYPES: dict[str, Any] = {
     "cycle_first_step_size lr_range_test_step_size step_size T_max T_0 T_mult step_size_up total_steps epochs "
     "steps_per_epoch": PositiveCount,
     "last_batch_iteration last_epoch": Whole,
-    "beta2_decay lr_range_test_step_rate": Number,
+    "lr_range_test_step_rate": Number,
+    "beta2_decay": Annotated[Number, Field(le=0)],
+    "d": Annotated[Number, Field(ge=1)],
+    "rho factor end_factor pct_start": _Fraction,
+    "start_factor": Annotated[_Fraction, Field(gt=0)],
+    "ReduceLROnPlateau.factor": _Beta,
+    "div_factor final_div_factor": PositiveAmount,
     "warmup_min_lr warmup_max_lr cycle_min_lr cycle_max_lr cycle_min_mom cycle_max_mom lr_range_test_min_lr base_lr "
     "max_lr min_lr base_momentum max_momentum": Amount | list[Amount],
     "betas": tuple[_Beta, _Beta],
-    "etas step_sizes": tuple[Amount, Amount],
+    "etas": tuple[Annotated[_Beta, Field(gt=0)], Annotated[Number, Field(gt=1)]],
+    "step_sizes": tuple[Amount, Amount],
     "Adafactor.eps": tuple[Amount | None, Amount],
     "milestones": list[Count],
     "ns_method": Annotated[Literal["gram", "standard"], ANY_CASE],
-    "warmup_type mode scale_mode anneal_strategy threshold_mode": Annotated[str, ANY_CASE],
+    "warmup_type": Annotated[Literal["log", "linear"], ANY_CASE],
+    "CyclicLR.mode": Annotated[Literal["triangular", "triangular2", "exp_range"], ANY_CASE],
+    "ReduceLROnPlateau.mode": Annotated[Literal["min", "max"], ANY_CASE],
+    "anneal_strategy": Annotated[Literal["cos", "linear"], ANY_CASE],
+    "threshold_mode": Annotated[Literal["rel", "abs"], ANY_CASE],
+    "scale_mode": Annotated[str, ANY_CASE],
 }
 
 

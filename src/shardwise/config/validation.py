@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from shardwise.config.auto import BATCH_KEYS, MICRO, TOTAL, Caller, auto_keys, fill_auto, resolve_auto, short_name
 from shardwise.config.batch import solve_batch_sizes
+from shardwise.config.combinations import check_optimizer, check_scheduler
 from shardwise.config.consistency import reconcile
 from shardwise.config.findings import Finding, Findings, printable, shown
 from shardwise.config.keys import honoured_keys
@@ -105,6 +106,12 @@ def _typed(values: dict[str, Any], awaited: list[str], findings: Findings) -> Co
                 _report_clipping(params.pop("max_grad_norm"), config.gradient_clipping, findings)
             typed = typed_arguments(block, {"type": spec.type, "params": params}, awaited, findings)
             specs[block] = NamedWithParams(**typed)
+    # An argument that is wrong in itself has been left out, and would now seem to be missing.
+    faulty = {finding.key.partition(".")[0] for finding in findings.at("error")}
+    if "optimizer" in specs.keys() - faulty:
+        check_optimizer(specs["optimizer"], awaited, findings)
+    if "scheduler" in specs.keys() - faulty:
+        check_scheduler(specs["scheduler"], specs.get("optimizer"), awaited, findings)
     return config.model_copy(update=specs)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from shardwise.errors import ConfigError
@@ -12,6 +13,7 @@ from shardwise.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 PerGroup = float | Sequence[float]
+_USUAL_WARMUP = 1000
 
 
 class Schedule:
@@ -19,6 +21,7 @@ class Schedule:
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
+        _separate_rate_tensors(optimizer)
         self.step(last_batch_iteration)
 
     def rates(self, updates: int) -> list[float]:
@@ -29,7 +32,10 @@ class Schedule:
             last_batch_iteration = self.last_batch_iteration + 1
         self.last_batch_iteration: int = last_batch_iteration
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
-            group["lr"] = rate
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(rate)  # a compiled or captured step holds on to this tensor
+            else:
+                group["lr"] = rate
 
     def get_lr(self) -> list[float]:
         return self.rates(self.last_batch_iteration + 1)
@@ -42,6 +48,15 @@ class Schedule:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step(state["last_batch_iteration"])
+
+
+def _separate_rate_tensors(optimizer: Optimizer) -> None:
+    """Groups that took the optimizer's default share one tensor, and would all get the last group's rate."""
+    seen: set[int] = set()
+    for group in optimizer.param_groups:
+        if isinstance(group["lr"], torch.Tensor) and id(group["lr"]) in seen:
+            group["lr"] = group["lr"].clone()
+        seen.add(id(group["lr"]))
 
 
 def _per_group(optimizer: Optimizer, name: str, value: PerGroup) -> list[float]:
@@ -65,8 +80,9 @@ def _replacing_own_rates(optimizer: Optimizer, name: str, value: PerGroup) -> li
 
 
 class _Ramp:
-    def __init__(self, steps: int, kind: str) -> None:
-        if steps < 0 or steps != int(steps):
+    def __init__(self, steps: int | None, kind: str) -> None:
+        steps = _USUAL_WARMUP if steps is None else steps
+        if isinstance(steps, str) or steps < 0 or steps % 1 != 0:
             raise ConfigError(f"warmup_num_steps must be a whole number of steps, not {steps!r}")
         if kind not in ("log", "linear"):
             logger.warning('warmup_type %r is neither "log" nor "linear"; using "log"', kind)
@@ -85,7 +101,7 @@ class WarmupLR(Schedule):
         optimizer: Optimizer,
         warmup_min_lr: PerGroup = 0.0,
         warmup_max_lr: PerGroup | None = None,
-        warmup_num_steps: int = 1000,
+        warmup_num_steps: int | None = _USUAL_WARMUP,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
@@ -109,7 +125,7 @@ class WarmupDecayLR(WarmupLR):
         total_num_steps: int,
         warmup_min_lr: PerGroup = 0.0,
         warmup_max_lr: PerGroup | None = None,
-        warmup_num_steps: int = 1000,
+        warmup_num_steps: int | None = _USUAL_WARMUP,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
@@ -132,7 +148,7 @@ class WarmupCosineLR(Schedule):
         optimizer: Optimizer,
         total_num_steps: int,
         warmup_min_ratio: float = 0.0,
-        warmup_num_steps: int = 1000,
+        warmup_num_steps: int | None = _USUAL_WARMUP,
         cos_min_ratio: float = 1e-4,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
