@@ -22,6 +22,8 @@ SlurmdParameters=config_overrides
 NodeName=host[0-1] CPUs=4
 PartitionName=all Nodes=ALL Default=YES
 CONF
+echo CgroupPlugin=cgroup/v1 >cgroup.conf # no plugin here uses cgroups, and this one does not look for them
+mkdir spool-host{0,1}
 chmod 755 "$work"
 mungekey --create --keyfile "$work/munge.key"
 on 0 munged --force --key-file "$work/munge.key" --socket "$work/munge.socket" \
@@ -38,7 +40,7 @@ PYTHON
 
 check() {
     echo "$1"
-    on 0 timeout 300 "${@:4}" >log 2>&1 </dev/null || { cat log ./*.log; echo "FAILED"; exit 1; }
+    on 0 timeout 120 "${@:4}" >log 2>&1 </dev/null || { cat log; tail -n 5 ./*.log; echo "FAILED"; exit 1; }
     expect "$2" "$3"
 }
 # batch FLAGS COMMAND: sbatch it, and show its output.

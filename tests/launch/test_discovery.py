@@ -2,8 +2,10 @@
 
 import os
 import subprocess
+import time
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -64,10 +66,20 @@ def test_ranks_that_could_never_meet_get_an_error(started_with, variables, messa
         init_distributed()
 
 
-@pytest.mark.parametrize(("task", "size"), [(["sh", "-s"], None), (["sh", "-c", "read line"], "8")])
-def test_a_command_typed_into_srun_s_shell_is_one_rank(started_with, task, size):
+@pytest.mark.parametrize(
+    ("task", "terminal", "size"),
+    [
+        (["sh", "-s"], "SLURM_PTY_PORT=1", None),
+        (["sh", "-c", "read line"], "SLURM_PTY_PORT=1", "8"),
+        (["sh", "-s", "/spool/job00009/slurm_script"], "", None),
+        (["sh", "-s"], "", "8"),
+    ],
+)
+def test_a_shell_or_batch_script_that_inherits_a_step_s_variables_is_one_rank(started_with, task, terminal, size):
     with subprocess.Popen(task, stdin=subprocess.PIPE) as shell:
-        started_with(f"{SRUN} SLURM_PTY_PORT=1 SLURM_TASK_PID={shell.pid}")
+        while not psutil.Process(shell.pid).cmdline():  # empty for a moment while the program is loaded
+            time.sleep(0.01)
+        started_with(f"{SRUN} {terminal} SLURM_TASK_PID={shell.pid}")
         adopt_launcher_variables()
     assert os.environ.get("WORLD_SIZE") == size
 

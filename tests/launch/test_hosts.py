@@ -150,8 +150,10 @@ def test_files_are_read_as_people_write_them(tmp_path):
     path = tmp_path / "file"
     path.write_bytes(b"\xef\xbb\xbf# ours\r\n\r\n gpu-1\tslots=8 # new\r\nme@10.0.0.2 slots=4 max_slots=8")
     assert read_hostfile(path) == [Host("gpu-1", 8), Host("me@10.0.0.2", 4)]
-    path.write_bytes(b"\xef\xbb\xbfA=1\r\n# no\r\n\r\nexport B = 'x y'\r\nC=^lo,a=b#c\r\nD=\r\nE=\"\r\nA=2")
-    assert read_variables(path) == {"A": "2", "B": "x y", "C": "^lo,a=b#c", "D": "", "E": '"'}
+    path.write_bytes(
+        b"\xef\xbb\xbfA=1\r\n# no\r\n\r\nexport B = 'x #y' # why\r\nC=^lo,a=b#c\r\nD= # none\r\nE=\"\r\nA= 2 #"
+    )
+    assert read_variables(path) == {"A": "2", "B": "x #y", "C": "^lo,a=b#c", "D": "", "E": '"'}
 
 
 @pytest.mark.parametrize(

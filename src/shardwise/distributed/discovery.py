@@ -63,18 +63,18 @@ def _launcher() -> _Names | None:
     present = [names for names in (_OPEN_MPI, _MPICH, _SRUN) if names.rank in os.environ and names.size in os.environ]
     # srun can set MPICH's rank and size too, but not its local rank.
     names = max(present, key=lambda names: names.local_rank in os.environ, default=None)
-    return None if names is _SRUN and _is_in_interactive_shell() else names
+    return None if names is _SRUN and _only_inherits_a_step() else names
 
 
-def _is_in_interactive_shell() -> bool:
-    """After `srun -n 8 --pty bash`, what the user types runs once."""
-    if "SLURM_PTY_PORT" not in os.environ:
-        return False
+def _only_inherits_a_step() -> bool:
+    """As does a command typed after `srun -n 8 --pty bash`, and a batch script that a step has submitted."""
+    has_terminal = "SLURM_PTY_PORT" in os.environ
     try:
         task = psutil.Process(int(os.environ["SLURM_TASK_PID"])).cmdline()
-    except (KeyError, psutil.Error):
-        return True
-    return all(argument.startswith("-") for argument in task[1:])
+    except (KeyError, psutil.Error):  # a container may hide it
+        return has_terminal
+    is_batch_script = any(word.endswith("/slurm_script") for word in task)  # the name of slurmd's copy
+    return is_batch_script or (has_terminal and all(argument.startswith("-") for argument in task[1:]))
 
 
 def _host_of_rank_0(names: _Names) -> str | None:

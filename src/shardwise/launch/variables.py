@@ -9,7 +9,7 @@ from shardwise.errors import ConfigError
 from shardwise.launch.lines import meaningful_lines
 
 _PASSED_ON = ("GLOO", "MLFLOW", "MV2", "NCCL", "PYTHON", "TORCH_", "UCX")
-_ASSIGNMENT = re.compile(r"""(?:export\s+)?([^\s=\0]+)\s*=\s*(["']?)([^\0]*)\2""")
+_ASSIGNMENT = re.compile(r"""(?:export\s+)?([^\s=\0]+)\s*=(?:\s*(["']))?([^\0]*?)(?(2)\2)(?:\s+#.*)?""")
 
 
 def variables_for_hosts() -> dict[str, str]:
@@ -32,8 +32,8 @@ def read_variables(path: Path) -> dict[str, str]:
     for where, line in meaningful_lines(path):
         if not (assignment := _ASSIGNMENT.fullmatch(line)):
             raise ConfigError(f"{where}: expected NAME=VALUE")  # the line itself may hold a secret
-        name, _, value = assignment.groups()
+        name, quote, value = assignment.groups()
         if re.search(r"\$[{(A-Z_]", value):
             print(f"warning: {where}: {name} is passed as written, and its $ is not expanded", file=sys.stderr)
-        variables[name] = value
+        variables[name] = value if quote else value.strip()
     return variables
