@@ -78,6 +78,7 @@ class _Rounds(RendezvousHandler):
         self._store: TCPStore | None = None
         if self._number is not None and not self._is_alone:
             backend, parameters.config["is_host"] = "c10d", self._number == 0
+            parameters.min_nodes = parameters.max_nodes  # fixed numbers leave no room for a gap
             parameters.config.setdefault("read_timeout", 600)  # as long as the static one waits for machine 0
         parameters.backend = backend
         self._inner = get_rendezvous_handler(parameters)
