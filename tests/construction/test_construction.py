@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from twin import Mlp, Twin, config_for, engine_for, plain_loss, seeded, sgd, train_step
 
 import shardwise
+from shardwise.sharding.cut import Cut
 from shardwise.sharding.parameter import sharded_parameter
 
 
@@ -171,18 +173,17 @@ def test_a_transformers_model_gets_its_head_and_rotary_table_initialised(tmp_pat
 
 
 def _most_parameters_whole_at_once():
-    layers, counts = [], []
+    alive, counts, gather = weakref.WeakSet(), [], Cut.gather_box
 
-    class Layer(nn.Linear):
-        def reset_parameters(self):
-            super().reset_parameters()
-            layers.append(self)
-            counts.append(sum(unit.present for unit in sharded_parameter(self.weight).model.units))
+    def counting(self, local):
+        alive.add((box := gather(self, local)).untyped_storage())
+        counts.append(len(alive))
+        return box
 
+    Cut.gather_box = counting
     with shardwise.zero.Init():
-        for _ in range(10):
-            Layer(8, 8)
-    assert all(sharded_parameter(layer.weight).model.buffers[0].weights.shard.numel() == 32 for layer in layers)
+        layers = [nn.Linear(8, 8) for _ in range(10)]
+    assert all(sharded_parameter(layer.weight).buffer.weights.shard.numel() == 32 for layer in layers)
     return max(counts)
 
 

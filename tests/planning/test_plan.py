@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from commands import shardwise as run
+from offloading import stored
 from ranks import run_ranks
 
 import shardwise
@@ -30,7 +31,7 @@ def llama(tmp_path_factory):
 
 def _state_bytes(engine):
     """In memory, and on disk."""
-    tensors = [value for state in engine.optimizer.state.values() for value in state.values()]
+    tensors = [stored(value) for state in engine.optimizer.state.values() for value in state.values()]
     for buffer in engine._sharded.buffers:
         gradients = buffer.gradients
         tensors += [
@@ -38,7 +39,7 @@ def _state_bytes(engine):
             buffer.weights.master,
             gradients.reduced,
             gradients._local,
-            gradients._parking,
+            gradients._host_buffer,
         ]
     storages = {t.untyped_storage().data_ptr(): t for t in tensors if isinstance(t, torch.Tensor)}.values()
     return [sum(t.untyped_storage().nbytes() for t in storages if is_on_disk(t) == wanted) for wanted in (False, True)]

@@ -166,7 +166,7 @@ def _dtypes(stage):
         twin, engine = Twin(seeded(Mlp), adamw), engine_for(seeded(Mlp), config_for(stage, **settings), adamw)
         engine.backward(plain_loss(engine, dist.get_rank(), 0))
         row = next(row for row in engine.optimizer.shards.rows if row.master.numel())
-        gradient = row.slot.gradient().dtype
+        gradient = row.parameter.gradient().dtype
         engine.step()
         moments = engine.optimizer.state[row.master]["exp_avg"].dtype
         assert (engine.module.first.weight.dtype, row.master.dtype, moments, gradient) == expected

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.config.schema import Zero
-from shardwise.errors import ConfigError
+from shardwise.config.shards import shard_sizes
 from shardwise.torch_internals import mesh_without_groups
 
 
@@ -31,19 +31,8 @@ def data_mesh(ranks: Sequence[int], *, shard: int = 1, optimizer_shard: int = 1)
 
 def mesh_for_stage(zero: Zero, ranks: Sequence[int]) -> DeviceMesh:
     """The mesh that a config's ZeRO stage, MiCS and hpZ sizes ask for."""
-    state_shards = zero.mics_shard_size if zero.mics_shard_size > 0 else len(ranks)
-    if zero.stage == 0:
-        return data_mesh(ranks)
-    if len(ranks) % state_shards:
-        raise ConfigError(f"mics_shard_size {state_shards} does not divide the {len(ranks)} rank(s) of this job")
-    if zero.stage < 3:
-        return data_mesh(ranks, optimizer_shard=state_shards)
-    weight_shards = zero.zero_hpz_partition_size if zero.zero_hpz_partition_size > 1 else state_shards
-    if state_shards % weight_shards:
-        raise ConfigError(
-            f"zero_hpz_partition_size {weight_shards} does not divide the {state_shards} rank(s) that share the model"
-        )
-    return data_mesh(ranks, shard=weight_shards, optimizer_shard=state_shards // weight_shards)
+    shard, optimizer_shard = shard_sizes(zero, len(ranks))
+    return data_mesh(ranks, shard=shard, optimizer_shard=optimizer_shard)
 
 
 def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:

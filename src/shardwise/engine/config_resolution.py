@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from shardwise.config.auto import Caller, fill_auto
 from shardwise.config.reading import without_lines
 from shardwise.config.schema import Config
+from shardwise.config.shards import shard_sizes
 from shardwise.config.validation import review_config
-from shardwise.distributed.mesh import mesh_for_stage
 from shardwise.errors import ConfigError
 
 
@@ -38,7 +38,7 @@ def settle_config(
     )
     review = review_config(raw, caller)
     with review.collecting():
-        mesh_for_stage(review.config.zero_optimization, ranks)
+        shard_sizes(review.config.zero_optimization, len(ranks))
     if (options := review.config.compile.options) is not None:
         try:
             torch.compile(lambda: None, **options)

@@ -13,6 +13,7 @@ from shardwise.errors import NonFiniteGradientsError, RankMismatchError, Shardwi
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim import hooks
 from shardwise.optim.clipping import clip_coefficient, sum_of_squares
+from shardwise.optim.schedules import set_rate
 from shardwise.optim.shards import OptimizerShards
 from shardwise.optim.whole import ShardRow, WholeStep
 from shardwise.optim.window import StepStatistics, Window, gather_statistics
@@ -169,7 +170,7 @@ class ShardedOptimizer(OptimizerWrapper):
         else:
             for place, rate in zip(self.shards.order, totals.rates, strict=True):
                 if joined and not math.isnan(rate):  # a schedule that the script steps itself has stopped on this rank
-                    self.param_groups[place]["lr"] = rate
+                    set_rate(self.param_groups[place], rate)
             limit = self._config.gradient_clipping
             self._step(factor, clip_coefficient(norm, limit) if limit > 0 else 1.0)
         self._note_step()

@@ -27,6 +27,7 @@ class Gradients:
         self._awaiting_hooks: dict[ShardedParameter, torch.Tensor] = {}
         self._awaiting_post_hooks: dict[ShardedParameter, None] = {}
         self._not_kept: set[ShardedParameter] = set()
+        self._hook_error: Exception | None = None
 
     def receive(self, parameter: ShardedParameter, gradient: torch.Tensor) -> None:
         """Take this rank's own gradient from backward."""
@@ -140,7 +141,7 @@ class Gradients:
 
     def before_backward(self) -> None:
         self._take_assigned()
-        self._unscaling = None
+        self._unscaling = self._hook_error = None
 
     def used(self) -> list[list[int]]:
         """For each buffer, the parameters that have a gradient. After a backward, all ranks agree on it."""
@@ -162,6 +163,11 @@ class Gradients:
         if parameters := [model.parameters[number] for number in sorted({n for ns in all_waiting for n in ns})[::-1]]:
             self._run_hooks(parameters)
 
+    def raise_hook_error(self) -> None:
+        error, self._hook_error = self._hook_error, None
+        if error:
+            raise error
+
     def run_post_hooks(self) -> None:
         parameters, self._awaiting_post_hooks = self._awaiting_post_hooks, {}
         for parameter in parameters:
@@ -181,7 +187,9 @@ class Gradients:
                 self._add_hooked_mean(parameter, own, unscaling)
             elif own is not None:  # the other ranks have sent theirs, so such a hook can only watch
                 seen = own * unscaling
-                changed += [parameter.name] * (not torch.allclose(parameter.run_hooks(seen.clone()), seen, 0, 0, True))
+                changed += [parameter.name] * (
+                    not torch.allclose(self._hooked(parameter, seen.clone(), otherwise=seen), seen, 0, 0, True)
+                )
                 gradients.add(parameter.index, own, 1.0)
             gradients.used.add(parameter.index)
             self._awaiting_post_hooks[parameter] = None
@@ -199,8 +207,16 @@ class Gradients:
             own = torch.zeros(cut.local_shape, dtype=dtype, device=self._model.groups.device)
         mean = cut.whole_from(self._model.groups.mean(own))
         self.overflow_was_edited |= unscaling != 1 and not bool(mean.isfinite().all())
-        part = cut.part_of(as_plain(parameter.run_hooks(mean * unscaling))) / unscaling
+        part = cut.part_of(self._hooked(parameter, mean * unscaling, otherwise=mean * torch.nan)) / unscaling
         parameter.buffer.gradients.add_reduced(parameter.index, part)
+
+    def _hooked(self, parameter: ShardedParameter, gradient: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
+        """A hook's error is kept for `raise_hook_error`, since the other ranks cannot go on without this one."""
+        try:
+            return as_plain(parameter.run_hooks(gradient)).to(gradient).view_as(gradient)
+        except Exception as error:
+            self._hook_error = self._hook_error or error
+            return otherwise
 
     def _factor(self) -> float:
         if self._unscaling is None:

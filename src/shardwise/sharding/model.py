@@ -112,6 +112,7 @@ class ShardedModel:
             has_news = self.gradients.await_hooks or self.edits.have_been_made()
             try:
                 self.executor.end_backward(f"backward {digest(self.gradients.used())}", has_news=has_news)
+                self.gradients.raise_hook_error()
             except BaseException:  # as from a hook, which leaves the gradients incomplete
                 self.driver.backward_ended(failed=True)
                 raise

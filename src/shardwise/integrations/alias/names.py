@@ -1,5 +1,7 @@
 """DeepSpeed's names, and what each stands for."""
 
+import os
+
 VERSION = "0.20.3"
 """The release whose behaviour Shardwise follows. Frameworks choose their code paths by it."""
 MAJOR, MINOR, PATCH = map(int, VERSION.split("."))
@@ -36,7 +38,7 @@ _COMM = {
 _LOGGING = _from(f"{_HERE}.logs", "log_dist logger")
 _SCHEDULES = _from("shardwise.optim.schedules", "LRRangeTest OneCycle WarmupCosineLR WarmupDecayLR WarmupLR")
 VALID_LR_SCHEDULES = list(_SCHEDULES)
-ENVIRONMENT_FILE = ".deepspeed_env"
+ENVIRONMENT_FILE = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
 
 _OFFERED = {
     "": {

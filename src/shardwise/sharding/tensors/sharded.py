@@ -125,12 +125,16 @@ def _refuse(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
 
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    base, shard = args[0], args[0].shard
+    if not isinstance(base := args[0], ShardedTensor):
+        return NotImplemented
+    shard = base.shard
     if func is _aten.detach.default:
         views = base.geometry
     else:
         whole = torch.empty(shard.cut.shape, dtype=shard.dtype, device="meta")
-        views = func(whole if base.geometry is None else base.geometry, *args[1:], **kwargs)
+        views = func(
+            whole if base.geometry is None else base.geometry, *replace(args[1:], ShardedTensor, as_plain), **kwargs
+        )
 
     def wrap(view: torch.Tensor | None) -> ShardedTensor:
         same = view is None or (
