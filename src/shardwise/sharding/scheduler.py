@@ -198,7 +198,7 @@ class Scheduler:
     def borrow(self, units: Sequence[int], *, in_backward: bool) -> None:
         """Make weights whole for code outside their unit's forward, until its views of them are gone."""
         self._return_borrowed(keep=units)
-        self._borrowed.update(units)
+        self._borrowed.update(set(units) - {visit.unit for visit in self._forwards + self._backwards})
         for unit in units:
             self._actions.unshard(unit, "on_demand")
         self.serve_after_fetch(in_backward=in_backward)

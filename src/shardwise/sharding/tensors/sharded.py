@@ -152,7 +152,7 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     values, written = [*args, *kwargs.values()], written_by(func, args, kwargs)
     on_lists = isinstance(args[0], list | tuple)
     columns = [place for place, value in enumerate(values) if not on_lists or _is_tensor_list(value)]
-    rows = list(zip(*(values[place] for place in columns), strict=True)) if on_lists else [values]
+    rows = list(zip(*(values[place] for place in columns), strict=True)) if on_lists else [tuple(values)]
     changed = [place in written for place in columns]
     leads = [_lead(row, changed) for row in rows]
     if any(lead is NotImplemented for lead in leads):
