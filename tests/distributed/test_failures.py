@@ -22,6 +22,7 @@ from twin import (
 )
 
 import shardwise
+from shardwise.distributed.pool import BufferPool
 
 
 def _different_calls(stage):
@@ -133,3 +134,43 @@ def _backward_fails_on_one_rank(stage):
 
 def test_half_a_backward_never_reaches_the_weights():
     at_every_stage(_backward_fails_on_one_rank)
+
+
+def _no_memory_for_a_gather():
+    engine = engine_for(seeded(Mlp), config_for(3))
+
+    def take(*_):
+        raise MemoryError
+
+    if dist.get_rank() == 1:
+        BufferPool.take = take
+    with pytest.raises((shardwise.RankLostError, MemoryError)[dist.get_rank()]):
+        engine(inputs(0, 0))
+    dist.barrier()  # rank 1 lives on, so it is not its exit that ended the wait
+    with pytest.raises(shardwise.RankLostError, match=("rank 1", "after MemoryError")[dist.get_rank()]):
+        engine.step()
+
+
+def test_a_rank_that_fails_while_the_others_count_on_it_ends_their_wait():
+    run_ranks(2, _no_memory_for_a_gather)
+
+
+class Stalling(torch.optim.Adafactor):
+    stalls = False
+
+    def step(self):
+        time.sleep(4 * self.stalls)
+        return super().step()
+
+
+def _stall_in_a_whole_update():
+    engine = engine_for(seeded(Mlp), config_for(3, shardwise={"timeout_seconds": 2}), Stalling)
+    engine.basic_optimizer.stalls = dist.get_rank() == 1
+    with pytest.raises(
+        shardwise.RankLostError, match=("rank 1 did not answer rank 0 within 2 s", "rank 0")[dist.get_rank()]
+    ):
+        train_step(engine, plain_loss, 0)
+
+
+def test_the_timeout_covers_an_optimizer_that_needs_whole_tensors():
+    run_ranks(2, _stall_in_a_whole_update)

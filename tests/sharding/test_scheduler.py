@@ -234,6 +234,9 @@ class LateTransport:
     def gather_parts(self, full, parts):
         return self._real.gather_parts(full, parts)
 
+    def exchange(self, messages):
+        return self._real.exchange(messages)
+
     def reduce_scatter(self, full, mean):
         sent, result = full.clone(), torch.empty_like(mean)
         finish(self._real.reduce_scatter(full.clone(), result))

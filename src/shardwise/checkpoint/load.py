@@ -44,7 +44,7 @@ def load(
     plan_more: Callable[[Checkpoint, int], Sequence[Change]] | None = None,
     custom_load_fn: Callable[..., Any] | None = None,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-    """All ranks must be past a barrier. `plan_more` is given the checkpoint, and the rank whose records this one takes."""
+    """All ranks must be past a barrier. `plan_more` gets the checkpoint, and the rank whose records to take."""
     sharded, root = training.sharded, Path(root)
     coordinator, failure = sharded.coordinator, f"nothing was loaded from {root}"
     if sharded.scheduler.has_pins:

@@ -32,7 +32,7 @@ class InitContext(ShardedModel):
     def __init__(self, groups: ProcessGroups) -> None:
         super().__init__(TorchPlatform(nn.Module()), groups, groups.coordinator())
         self._placement = Placement(groups.ranks, len(groups.ranks), reshards=True)
-        self.edits.compares = False  # initial values may be drawn from each rank's own seed
+        self.edits.values_may_differ = True
         self.is_open = False
 
     def take(self, name: str, tensor: nn.Parameter, value: torch.Tensor | None = None) -> None:

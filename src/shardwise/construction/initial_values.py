@@ -42,12 +42,14 @@ class InitialValues:
         self._model = model
         self._groups = groups
         parameters = {parameter for parameter in map(sharded_parameter, model.parameters()) if parameter}
-        for owner in {parameter.model for parameter in parameters}:
+        for owner in sorted({parameter.model for parameter in parameters}, key=lambda each: each.coordinator.number):
             if owner.masters_are_visible and not may_follow:
                 raise ConfigError("this model has been through fully_shard; train it with a loop of your own")
             if not (isinstance(owner, InitContext) or owner.masters_are_visible or parameters >= set(owner.parameters)):
                 raise ConfigError("this model shares parameters with another that is sharded; put both in one module")
             owner.adopt_edits(allow_displaced=True)
+            if isinstance(owner, InitContext) and owner.groups.ranks == groups.ranks:
+                owner.edits.compare()
         self._files = None if weights is None else WeightFiles(weights, model)
         if self._files and self._files.missing and torch.distributed.get_rank() == groups.ranks[0]:
             logger.warning("not in %s, and so newly initialised: %s", weights, ", ".join(self._files.missing))

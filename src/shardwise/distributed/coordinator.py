@@ -4,6 +4,7 @@ In a *round* every rank sends every other a few integers: its requests, or the c
 carry out the union of the requests in one order. A waiting rank keeps serving rounds until the others have caught up.
 """
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -11,7 +12,7 @@ import struct
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
@@ -64,7 +65,8 @@ class Server(Protocol):
 class Registry:
     """The models on one set of ranks, numbered alike on all. A rank that waits in one serves the others too."""
 
-    def __init__(self) -> None:
+    def __init__(self, hang_up: Callable[[], None]) -> None:
+        self.hang_up = hang_up
         self.numbers = itertools.count()
         self.servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
         self.lost: RankLostError | None = None
@@ -152,6 +154,20 @@ class Coordinator:
                 raise RankMismatchError(f"ranks differ in their {what}, at {name} ({describe_by_rank(values, 'is')})")
         raise RankMismatchError(f"ranks have the parts of their {what} in different orders")
 
+    @contextlib.contextmanager
+    def counted_on(self) -> Iterator[None]:
+        """Around work that the other ranks already wait for. If it raises, their waits fail at once too."""
+        try:
+            yield
+        except Exception as error:
+            if self._transport and not self._registry.lost:
+                lost = RankLostError(
+                    f"rank {self.rank} broke off its connections after {type(error).__name__}: {error}"
+                )
+                self._registry.lost = error if isinstance(error, RankLostError) else lost
+                self._registry.hang_up()
+            raise
+
     def _server(self, model: int) -> Server:
         if (server := self._registry.servers.get(model)) is None:
             raise RankMismatchError(f"another rank still uses a sharded model that rank {self.rank} has deleted")
@@ -166,7 +182,9 @@ class Coordinator:
             if theirs:
                 unions.setdefault(model, []).extend(theirs)
         for model, union in unions.items():
-            self._server(model).serve(sorted(dict.fromkeys(union), key=lambda request: request[0]))
+            server = self._server(model)
+            with self.counted_on():
+                server.serve(sorted(dict.fromkeys(union), key=lambda request: request[0]))
         return [(model, theirs) for model, theirs, _ in messages]
 
     def _exchange(self, call: Call, requests: Sequence[Request]) -> list[tuple[int, Call, Sequence[Request]]]:

@@ -1,5 +1,6 @@
 """The factory of transports and coordinators, and the process groups behind them."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,8 @@ from shardwise.distributed.coordinator import Coordinator, Registry
 from shardwise.distributed.pool import BufferPool
 from shardwise.distributed.streams import Streams
 from shardwise.distributed.threads import patient_network_threads
-from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport, finish, own_range
+from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport, finish, hang_up, own_range
+from shardwise.errors import RankLostError
 from shardwise.torch_internals import default_timeout
 
 Purpose = Literal["agree", "gather", "reduce"]
@@ -25,7 +27,13 @@ class _Connections:
     def __init__(self) -> None:
         self.groups: dict[object, tuple[dist.ProcessGroup, Iterator[int]]] = {}
         """With the tags for their messages."""
-        self.registry = Registry()
+        self.on_gloo: list[dist.ProcessGroup] = []
+        self.registry = Registry(functools.partial(_hang_up, self.on_gloo))
+
+
+def _hang_up(groups: list[dist.ProcessGroup]) -> None:
+    for group in groups:
+        hang_up(group)
 
 
 # Two models that agreed apart could each wait for ever in a round of its own. So, like the default group itself,
@@ -72,7 +80,14 @@ class ProcessGroups:
         if len(self.ranks) > 1 and tensor.numel():
             on_cpu = self.device.type == "cpu"
             group = None if self.spans_job else self._connect("gather", [self.ranks], on_cpu=on_cpu)[0]
-            dist.broadcast(tensor.view(-1).view(torch.uint8), self.ranks[0] if source is None else source, group)
+            source = self.ranks[0] if source is None else source
+            work = dist.broadcast(tensor.view(-1).view(torch.uint8), source, group, async_op=True)
+            try:
+                work.wait(self._timeout) if on_cpu else work.wait()  # a timeout would make the host wait for a GPU
+            except RuntimeError as error:
+                raise RankLostError(
+                    f"a broadcast from rank {source} failed on rank {dist.get_rank()}: {error}"
+                ) from None
         return tensor
 
     def mean(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -101,4 +116,5 @@ class ProcessGroups:
                     own = next(ranks for ranks in members if dist.get_rank() in ranks)
                     group = dist.new_group(own, timeout, backend, use_local_synchronization=True)
             self._connections.groups[key] = group, itertools.count()
+            self._connections.on_gloo += [group] * on_cpu
         return self._connections.groups[key]

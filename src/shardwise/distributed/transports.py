@@ -3,10 +3,11 @@
 Each operation is a generator, a `Transfer`: it starts messages, yields while they travel, and finishes when resumed.
 """
 
+import contextlib
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,11 +19,19 @@ Transfer = Generator[None, None, None]
 
 # Half values are summed in fp32 a piece at a time, so that the temporary stays in cache.
 _SUM_PIECE = 1 << 17
+_UNUSED_TAG = 2**30
 
 
 def finish(transfer: Transfer) -> None:
     for _ in transfer:
         pass
+
+
+class Message(NamedTuple):
+    rank: int
+    """The other end, as a rank of the job."""
+    tensor: torch.Tensor
+    is_outgoing: bool
 
 
 class Transport(Protocol):
@@ -36,6 +45,9 @@ class Transport(Protocol):
 
     def gather_parts(self, full: torch.Tensor, parts: Mapping[int, slice]) -> Transfer:
         """Like `gather`, where `parts` gives the range of each rank of the job that holds any."""
+
+    def exchange(self, messages: Sequence[Message]) -> Transfer:
+        """Send and receive. All ranks call it, and the two ends list their messages in the same order."""
 
     def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
         """Write the mean over ranks of this rank's range to `mean`. `full` is only read."""
@@ -54,6 +66,7 @@ class PeerTransport:
         self._timeout = timeout
         self._tags = tags
         self._ranks = dist.get_process_group_ranks(group)
+        self._places = {rank: place for place, rank in enumerate(self._ranks)}
         self.size = group.size()
         self.index = group.rank()
         self._peers = [peer for peer in range(self.size) if peer != self.index]
@@ -75,19 +88,26 @@ class PeerTransport:
         for spare in spares if first is mean else [first, *spares]:
             self._pool.give_back(spare)
 
+    def exchange(self, messages: Sequence[Message]) -> Transfer:
+        yield from self._post([(self._places[rank], tensor, is_outgoing) for rank, tensor, is_outgoing in messages])
+
     def _swap(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> Transfer:
-        tag = next(self._tags) % 2**30
-        messages = []
+        pairs = zip(self._peers, outgoing, incoming, strict=True)
+        yield from self._post(
+            [end for peer, sent, received in pairs for end in ((peer, received, False), (peer, sent, True))]
+        )
+
+    def _post(self, messages: Sequence[tuple[int, torch.Tensor, bool]]) -> Transfer:
+        tag = next(self._tags) % _UNUSED_TAG
+        posted = []
         try:
-            for peer, sent, received in zip(self._peers, outgoing, incoming, strict=True):
-                if received.numel():
-                    messages.append((peer, self._group.recv([received], peer, tag)))
-                if sent.numel():
-                    messages.append((peer, self._group.send([sent], peer, tag)))
+            for peer, tensor, is_outgoing in messages:
+                if tensor.numel():
+                    posted.append((peer, (self._group.send if is_outgoing else self._group.recv)([tensor], peer, tag)))
         except RuntimeError as error:
             raise self._lost(peer, error) from None
         yield
-        for peer, message in messages:
+        for peer, message in posted:
             try:
                 message.wait(self._timeout)
             except RuntimeError as error:
@@ -101,6 +121,13 @@ class PeerTransport:
                 "it is stalled or cut off, waits for a rank that is, or is in a collective that this one has not called"
             )
         return RankLostError(f"rank {dist.get_rank()} lost its connection to rank {rank}, which has failed or exited")
+
+
+def hang_up(group: dist.ProcessGroup) -> None:
+    """Make every wait of the other ranks of a gloo group fail at once. gloo closes all connections at a timeout."""
+    with contextlib.suppress(RuntimeError):
+        peer = (group.rank() + 1) % group.size()
+        group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _write_mean(terms: Sequence[torch.Tensor], mean: torch.Tensor) -> None:
@@ -134,6 +161,16 @@ class CollectiveTransport:
             dist.broadcast(full[part].view(torch.uint8), rank, self._group, async_op=True)
             for rank, part in parts.items()
         ]
+        yield
+        for work in works:
+            work.wait()
+
+    def exchange(self, messages: Sequence[Message]) -> Transfer:
+        operations = [
+            dist.P2POp(dist.isend if is_outgoing else dist.irecv, tensor, rank, self._group)
+            for rank, tensor, is_outgoing in messages
+        ]
+        works = dist.batch_isend_irecv(operations) if operations else []
         yield
         for work in works:
             work.wait()

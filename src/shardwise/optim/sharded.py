@@ -136,7 +136,7 @@ class ShardedOptimizer(OptimizerWrapper):
 
     @torch.no_grad()
     def update(self, *, short: bool = False, joined: bool = False) -> StepStatistics:
-        """Check, clip, update and clear. All ranks must be past a barrier. A `short` window that is empty is no step."""
+        """Check, clip, update and clear, once all ranks are past a barrier. A `short` window that is empty is no step."""
         with self._model.timeline.range("update"):
             self._check_nothing_was_changed_behind_us()
             if joined:  # the ranks that still have data may have unfrozen a parameter
@@ -188,7 +188,8 @@ class ShardedOptimizer(OptimizerWrapper):
         model.scheduler.release_idle()
         with shards.in_place(), hooks.hooks_silenced(shards.optimizers):
             rows = [(row, gradient.clone() if hooked else gradient) for row, gradient in self._with_gradients()]
-            shards.rule.apply(rows, unscaling * clipping)
+            with model.coordinator.counted_on():
+                shards.rule.apply(rows, unscaling * clipping)
         if isinstance(shards.rule, WholeStep):
             shards.share_outlines()
         model.publish()

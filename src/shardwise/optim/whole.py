@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from shardwise.distributed.startup import has_nccl
+from shardwise.distributed.transports import Message, finish
 from shardwise.optim.own_step import OwnStep
 from shardwise.optim.rules import Row
 from shardwise.sharding.parameter import ShardedParameter
@@ -49,7 +49,7 @@ def stand_in(parameter: ShardedParameter, owner: int) -> torch.Tensor:
 class WholeStep(OwnStep):
     def __init__(self, optimizer: Optimizer, batch_size: int | None, shards: int, device: torch.device) -> None:
         super().__init__(optimizer, (batch_size or _BATCH_PER_RANK) * shards)
-        self._exchange_device = device if has_nccl() else torch.device("cpu")
+        self._device = device
 
     def _own_part(self, row: ShardRow) -> torch.Tensor:
         return row.parameter.master()
@@ -80,13 +80,14 @@ class WholeStep(OwnStep):
         """Between each part and its place in the owner's whole."""
         messages, arrivals = [], []
 
-        def post(tensor: torch.Tensor, peer: int | None, *, send: bool) -> None:
-            staged = tensor.to(self._exchange_device)
-            messages.append(dist.P2POp(dist.isend if send else dist.irecv, staged, peer))
+        def post(tensor: torch.Tensor, peer: int, *, send: bool) -> None:
+            staged = tensor.to(self._device)
+            messages.append(Message(peer, staged, send))
             arrivals.extend([] if send or staged is tensor else [(tensor, staged)])
 
         for row, whole, part in tensors:
             if whole is None and part.numel():
+                assert row.owner is not None
                 post(part, row.owner, send=inward)
             elif whole is not None and whole is not part:
                 for rank, place in row.parameter.state_cut().parts().items():
@@ -94,7 +95,7 @@ class WholeStep(OwnStep):
                         arrivals.append((whole[place], part) if inward else (part, whole[place]))
                     else:
                         post(whole[place], rank, send=not inward)
-        for work in dist.batch_isend_irecv(messages) if messages else ():
-            work.wait()
+        if tensors and (transport := tensors[0][0].parameter.state_cut().transport):
+            finish(transport.exchange(messages))
         for target, source in arrivals:
             target.copy_(source)

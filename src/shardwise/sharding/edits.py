@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 class Edits:
     def __init__(self, model: "ShardedModel") -> None:
         self._model = model
-        self.compares = model.coordinator.size > 1
+        self._compares = model.coordinator.size > 1
+        self.values_may_differ = False
+        """Ranks must still make the same edits, but each may draw its own numbers."""
         self._checksums: dict[int, torch.Tensor] = {}
         """Of gathered weights that were written to, by the parameter's number."""
         self._operands: dict[str, list[Any]] = {}
@@ -32,15 +34,15 @@ class Edits:
 
     def note_write(self, parameter: ShardedParameter, weights: torch.Tensor) -> None:
         """Each rank keeps only its own range of these, which is right only if all wrote the same."""
-        if self.compares:
+        if self._compares and not self.values_may_differ:
             self._checksums[parameter.number] = _checksum(weights)
 
     def note_operands(self, name: str, operands: Iterable[object]) -> None:
         """Likewise for the plain tensors and numbers of an operation that changes a sharded tensor."""
-        if self.compares and not self._model.in_optimizer_step:
+        if self._compares and not self._model.in_optimizer_step:
             sums = [
                 _checksum(value) if isinstance(value, torch.Tensor) else zlib.crc32(repr(value).encode())
-                for value in operands
+                for value in (() if self.values_may_differ else operands)
             ]
             self._operands.setdefault(name, []).extend([1, *sums])
 
@@ -54,7 +56,7 @@ class Edits:
 
     def _suspects(self) -> list[int]:
         """The parameters whose full weights this rank has written to since the last `compare`."""
-        if not self.compares:
+        if not self._compares:
             return []
         resident = (p for unit in self._model.units if not unit.reshards for p in unit.parameters)
         return [*self._checksums, *(parameter.number for parameter in resident if parameter.was_written())]
@@ -79,7 +81,8 @@ class Edits:
                 raise RankMismatchError(
                     f"ranks have written different values to {name} ({versions}). Every rank must make the same "
                     "edits: average what comes from a rank's own data first, and seed random numbers alike. That "
-                    "rules out Embedding(max_norm=), and edits inside join once a rank has run out of data"
+                    "rules out Embedding(max_norm=), and edits inside join once a rank has run out of data. To edit "
+                    "on one rank, use GatheredParameters(modifier_rank=)"
                 )
 
 
