@@ -57,7 +57,7 @@ def _load_whole(job: Job, config: Any) -> Any:
     return model
 
 
-def write_weights(engine: Engine, folder: Path) -> None:
+def write_weights(engine: Engine, folder: Path, dtype: torch.dtype | None = None) -> None:
     """The fp32 masters, as transformers saves them. All ranks call it, and rank 0 holds one file at a time."""
     model: Any = engine.module
     state = model.state_dict(keep_vars=True)
@@ -75,7 +75,7 @@ def write_weights(engine: Engine, folder: Path) -> None:
             tensor = tensors[key]
             whole = safe_get_full_fp32_param(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
             if engine.global_rank == 0:
-                content[key] = whole.cpu().contiguous()
+                content[key] = whole.to("cpu", dtype if whole.is_floating_point() else None).contiguous()
         if engine.global_rank == 0:
             save_file(content, folder / file, {"format": "pt"})
             shutil.copymode(folder / "config.json", folder / file)  # safetensors makes it private, whatever the umask
