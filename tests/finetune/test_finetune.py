@@ -1,37 +1,28 @@
 """`shardwise finetune` against one plain process. Most tests fork the ranks, to save starting interpreters."""
 
 import json
-import os
 import re
 import shutil
 import signal
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from commands import Command, shardwise
+from finetuning import SGD, assert_same_weights, finetune, job_for, load, metrics_in, stage
 from ranks import run_ranks
 from tiny_pretrained import VOCABULARY, save_pretrained, sentences
 from torch.nn.functional import cross_entropy
 
 from shardwise.errors import ConfigError
 from shardwise.finetune import tasks, worker
-from shardwise.finetune.job import Options
-from shardwise.finetune.prepare import prepare
 
 TRAIN, HELD_OUT = sentences(13, seed=1), sentences(7, seed=2)
 CLASSES = ["cold", "hot", "mild"]
-SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}, "gradient_clipping": 0}
 
 
 def label_of(text):
     return CLASSES[len(text.split()) % 3]
-
-
-def stage(number):
-    return {"zero_optimization": {"stage": number, "stage3_param_persistence_threshold": 0}}
 
 
 @pytest.fixture(scope="module")
@@ -45,41 +36,6 @@ def files(tmp_path_factory):
         (folder / f"{name}.txt").write_text("\n".join(texts))
         (folder / f"{name}.csv").write_text("text,label\n" + "".join(f"{t},{label_of(t)}\n" for t in texts))
     return folder
-
-
-def job_for(folder, model, data, config=None, output="out", **flags):
-    scratch = Path(tempfile.mkdtemp(dir=folder))
-    if config is not None:
-        (scratch / "ds.json").write_text(json.dumps(config))
-        flags["config"] = str(scratch / "ds.json")
-    return prepare(Options(str(model), data, folder / output, **flags), scratch)
-
-
-def finetune(*args, signal_at=None, **flags):
-    """Returns the training examples of each step, over all ranks."""
-    job = job_for(*args, **flags)
-    steps = {}
-    for seen in run_ranks(job.nproc, _work, job, signal_at):
-        for step, examples in seen:
-            steps.setdefault(step, []).extend(examples)
-    return [examples for _, examples in sorted(steps.items())]
-
-
-def _work(job, signal_at):
-    """`signal_at` is a step, and whether the model is training. Only the last rank gets the signal."""
-    seen, score = [], worker.Loop._score
-
-    def watched(loop, store, share):
-        engine = loop._engine
-        if engine.training:
-            seen.append((engine.global_steps, share))
-        if (engine.global_steps, engine.training) == signal_at and engine.global_rank == job.nproc - 1:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return score(loop, store, share)
-
-    worker.Loop._score = watched
-    assert worker.work(job) == (signal_at is None)
-    return seen
 
 
 def plain_loss(model, texts):
@@ -103,20 +59,6 @@ def train_plainly(model, steps):
         optimizer.zero_grad()
         plain_loss(model, [TRAIN[example] for example in examples])[0].backward()
         optimizer.step()
-
-
-def load(folder, kind=transformers.AutoModelForCausalLM):
-    model, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not report["missing_keys"] and not report["unexpected_keys"]
-    return model
-
-
-def assert_same_weights(model, expected, atol=1e-5):
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=atol, rtol=0)
-
-
-def metrics_in(folder):
-    return json.loads((folder / "metrics.json").read_text())
 
 
 @pytest.mark.parametrize(("nproc", "number", "accumulation"), [(1, 0, 4), (2, 1, 2), (3, 2, 1), (3, 3, 2)])

@@ -1,6 +1,7 @@
 """Data as people save it gives the examples of the clean file, or an error that names the line."""
 
 import csv
+import gzip
 import io
 import json
 import pickle
@@ -51,6 +52,8 @@ def read(folder, name, content, columns=Columns()):  # noqa: B008
         ("a.csv", table([(*row, "", "") for row in ROWS], ("text", "label", "notes")), ""),
         ("a.csv", "Text\n" + table(), "skipped 1 row(s) above the header (first: line 1)"),
         ("a.txt", table(), ""),
+        ("a.csv.gz", gzip.compress(table().encode("utf-16")), ""),
+        ("a.json", json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=1), ""),
         ("a.tsv", table(delimiter="\t"), ""),
         ("a.tsv", table([row[::-1] for row in ROWS], ("label", "text"), delimiter="\t"), ""),
         ("a.txt", table(delimiter="\t").encode("utf-16"), ""),
@@ -106,7 +109,10 @@ def test_unlabelled_text_keeps_its_commas_and_indentation(tmp_path):
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' must be text or a number"),
         ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
         ("a.jsonl", "[" * 100_000, "line 1: not JSON"),
-        ("a.json", '[{"text": "a"}]', "one object"),
+        ("a.json", '[{"text": "a"}, "b"]', "item 2: each item must be one object"),
+        ("a.json", '[{"text": "a"},\n{"text": }]', "line 2: not JSON"),
+        ("a.csv.gz", gzip.compress(table().encode())[:-9], "damaged or cut short"),
+        ("a.parquet", table(), "cannot read .*a.parquet: .*magic bytes"),
         ("a.xml", "<a/>", "cannot tell the format"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",

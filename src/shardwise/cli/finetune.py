@@ -1,56 +1,75 @@
+import functools
 import io
-import math
 import pickle
 import signal
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from shardwise.errors import ConfigError
+if TYPE_CHECKING:
+    from shardwise.finetune.job import Options
 
 # Long enough to finish a step and write a checkpoint of a large model.
 _GRACE_SECONDS = 600
 
 
+def _flag(panel: str, meaning: str, *spellings: str, **limits: Any) -> Any:
+    return typer.Option(*spellings, help=meaning, rich_help_panel=panel, **limits)
+
+
+_data, _training, _results = (functools.partial(_flag, panel) for panel in ("Data", "Training", "Output"))
+
+
 def command(
     model: Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")],
-    data: Annotated[Path, typer.Option(help="Examples to train on: CSV, TSV, JSON Lines or text.")],
-    output: Annotated[Path, typer.Option(help="The folder for the model, metrics.json and checkpoints.")],
+    data: Annotated[list[str], typer.Option(help="A file, a pattern, a saved data set or one on the Hub. Repeatable.")],
+    output: Annotated[Path | None, typer.Option(help="The folder for the model, metrics.json and checkpoints.")] = None,
     config: Annotated[str | None, typer.Option(help="A DeepSpeed config. Default: stage 2 with AdamW.")] = None,
-    nproc: Annotated[int | None, typer.Option(min=1, help="Ranks. Default: one a GPU, or 1.")] = None,
-    eval_data: Annotated[Path | None, typer.Option(help="Held-out examples, with the same columns.")] = None,
-    text_column: Annotated[list[str] | None, typer.Option(help="Default: text. Twice for sentence pairs.")] = None,
-    label_column: Annotated[str | None, typer.Option(help="Default: label. With none, it models language.")] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, help="Default: 1, or as many as --max-steps needs.")] = None,
-    max_steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many steps.")] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Per rank. Default: the config's, or 8.")] = None,
-    lr: Annotated[float | None, typer.Option(min=0, help="Peak learning rate. Default: the config's, or 5e-5.")] = None,
-    warmup_steps: Annotated[int | None, typer.Option(min=0, help="Default: the config's, or 0.")] = None,
-    max_length: Annotated[int | None, typer.Option(min=1, help="Tokens kept of a text. Default: up to 512.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For shuffling, dropout and a new head.")] = 42,
-    save_every: Annotated[int | None, typer.Option(min=1, help="Steps between checkpoints.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the output's last checkpoint.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in the output.")] = False,
+    nproc: Annotated[int | None, typer.Option(min=1, help="Ranks here. Default: one a GPU, or 1.")] = None,
+    eval_data: Annotated[list[str] | None, _data("Held-out examples of the same kind. Repeatable.")] = None,
+    eval_share: Annotated[float | None, _data("Hold out this share of --data, such as 0.05.")] = None,
+    text_column: Annotated[list[str] | None, _data("Default: text. Twice for sentence pairs.")] = None,
+    label_column: Annotated[str | None, _data("Default: label. With none, it models language.")] = None,
+    dialogue_format: Annotated[
+        Literal["messages", "sharegpt", "alpaca", "prompt-completion"] | None,
+        _data("Of the dialogues. Default: told from the columns.", "--format"),
+    ] = None,
+    chat_template: Annotated[str | None, _data("plain, chatml, a Jinja file or a model. Default: the model's.")] = None,
+    max_length: Annotated[int | None, _data("Tokens kept. Default: up to 512, or 1024 of a dialogue.", min=1)] = None,
+    preview: Annotated[bool, _data("Show what would be learnt, and train nothing.", "--preview")] = False,
+    epochs: Annotated[int | None, _training("Default: 1, or as many as --max-steps needs.", min=1)] = None,
+    max_steps: Annotated[int | None, _training("Stop after this many steps.", min=1)] = None,
+    batch_size: Annotated[int | None, _training("Per rank. Default: the config's, or 8.", min=1)] = None,
+    lr: Annotated[float | None, _training("Peak learning rate. Default: the config's, or 5e-5.", min=0)] = None,
+    warmup_steps: Annotated[int | None, _training("Default: the config's, or 0.", min=0)] = None,
+    packing: Annotated[bool, _training("Join a batch's examples to save padding.", "--packing")] = False,
+    aux_loss_weight: Annotated[float | None, _training("Of a mixture of experts' load balancing.", min=0)] = None,
+    seed: Annotated[int, _training("For shuffling, dropout and new weights.", min=0, max=2**63 - 1)] = 42,
+    save_every: Annotated[int | None, _results("Steps between checkpoints.", min=1)] = None,
+    resume: Annotated[bool, _results("Go on from the output's last checkpoint.", "--resume")] = False,
+    overwrite: Annotated[bool, _results("Replace an earlier run in the output.", "--overwrite")] = False,
 ) -> None:
-    """Fine-tune a transformers model as a classifier or a causal language model."""
+    """Fine-tune a transformers model on dialogues, on plain text, or as a classifier."""
     from shardwise.finetune.job import Options
-    from shardwise.finetune.prepare import prepare
 
-    if len(text_column or []) > 2:
-        raise ConfigError("--text-column can be given once, or twice for sentence pairs")
-    if lr is not None and not math.isfinite(lr):
-        raise ConfigError(f"--lr must be a finite number, not {lr}")
+    if output is None and not preview:
+        raise typer.BadParameter("it is needed, except with --preview", param_hint="--output")
     options = Options(
         model=model,
-        data=data,
-        output=output,
+        data=tuple(data),
+        output=output or Path(),
         config=config,
-        eval_data=eval_data,
+        eval_data=tuple(eval_data or []),
+        eval_share=eval_share,
         text_columns=tuple(text_column or []),
         label_column=label_column,
+        format=dialogue_format,
+        chat_template=chat_template,
+        packing=packing,
+        aux_loss_weight=aux_loss_weight,
         nproc=nproc,
         epochs=epochs,
         max_steps=max_steps,
@@ -67,9 +86,25 @@ def command(
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the scratch folder goes
     with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
-        job, job_file = prepare(options, Path(scratch)), Path(scratch) / "job"
-        job_file.write_bytes(pickle.dumps(job))
+        (_preview if preview else _train)(options, Path(scratch))
 
-        from shardwise.launch.torchrun import launch
 
-        launch(["-m", "shardwise.finetune.worker", str(job_file)], job.nproc, grace_seconds=_GRACE_SECONDS)
+def _preview(options: "Options", scratch: Path) -> None:
+    from shardwise.finetune.prepare import prepare_examples
+
+    examples = prepare_examples(options, scratch)
+
+    from shardwise.finetune.preview import preview
+
+    print(*examples.notes, *preview(examples.train, examples.model.tokenizer, examples.max_length), sep="\n")
+
+
+def _train(options: "Options", scratch: Path) -> None:
+    from shardwise.finetune.prepare import prepare
+
+    job, job_file = prepare(options, scratch), scratch / "job"
+    job_file.write_bytes(pickle.dumps(job))
+
+    from shardwise.launch.torchrun import launch
+
+    launch(["-m", "shardwise.finetune.worker", str(job_file)], job.nproc, grace_seconds=_GRACE_SECONDS)

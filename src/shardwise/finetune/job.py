@@ -1,10 +1,13 @@
 """What the user asked for, and what the ranks are told."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwise.errors import ConfigError
 from shardwise.finetune.data.store import Store
+from shardwise.finetune.data.tokens import TokenStore
 
 EXAMPLES_PER_STEP = "examples per step"
 
@@ -14,12 +17,17 @@ class Options:
     """The command's flags. None leaves a value to the config or the model."""
 
     model: str
-    data: Path
+    data: tuple[str, ...]
     output: Path
     config: str | None = None
-    eval_data: Path | None = None
+    eval_data: tuple[str, ...] = ()
+    eval_share: float | None = None
     text_columns: tuple[str, ...] = ()
     label_column: str | None = None
+    format: str | None = None
+    chat_template: str | None = None
+    packing: bool = False
+    aux_loss_weight: float | None = None
     nproc: int | None = None
     epochs: int | None = None
     max_steps: int | None = None
@@ -31,6 +39,21 @@ class Options:
     save_every: int | None = None
     resume: bool = False
     overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.text_columns) > 2:
+            raise ConfigError("--text-column can be given once, or twice for sentence pairs")
+        for flag, number in (("--lr", self.lr), ("--aux-loss-weight", self.aux_loss_weight)):
+            if number is not None and not math.isfinite(number):
+                raise ConfigError(f"{flag} must be a finite number, not {number}")
+        if self.format and (self.text_columns or self.label_column):
+            raise ConfigError(
+                "--format is for dialogues, and --text-column and --label-column for texts; give one kind"
+            )
+        if self.eval_share is not None and not 0 < self.eval_share < 1:
+            raise ConfigError(f"--eval-share must lie between 0 and 1, such as 0.05, not {self.eval_share:g}")
+        if self.eval_share and self.eval_data:
+            raise ConfigError("--eval-share and --eval-data each say what to evaluate on; give one")
 
 
 @dataclass(frozen=True)
@@ -49,13 +72,16 @@ class Job:
     nproc: int
     plan: Plan
     config: dict[str, Any]
-    train: Store
-    evaluation: Store | None
+    train: Store | TokenStore
+    evaluation: Store | TokenStore | None
     classes: list[str] | None
     """None for language modelling."""
     new_head: bool
     """The weights are not those of a classifier, and one is to be trained."""
     max_length: int
+    aux_loss_weight: float
+    chat_template: str | None
+    """None unless the examples are dialogues."""
     vocabulary_digest: str
     weights: Path
     weights_digest: str
@@ -67,12 +93,14 @@ class Job:
     def facts(self) -> dict[str, Any]:
         """What must stay the same for a checkpoint to mean the same place in the same run."""
         return {
+            "the chat template": self.chat_template,
             "the training data": self.train.digest,
             "the tokenizer": self.vocabulary_digest,
             "the model": self.weights_digest,
             "the optimizer or its rate": self.config["optimizer"],  # the checkpoint's settings would win in silence
             "--seed": self.options.seed,
             "--max-length": self.max_length,
+            "--aux-loss-weight": self.aux_loss_weight or None,
             "the order of the classes": self.classes,
             EXAMPLES_PER_STEP: self.plan.examples_per_step,
         }

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from shardwise.engine.engine import Engine
 from shardwise.finetune.data.store import Store
+from shardwise.finetune.data.tokens import TokenStore
 from shardwise.finetune.job import Job
 from shardwise.finetune.output import Output
 from shardwise.finetune.progress import Progress
@@ -94,7 +95,7 @@ class Loop:
         for number, share in shares:
             torch.manual_seed(int(np.random.SeedSequence([job.options.seed, step, number]).generate_state(1)[0]))
             score = self._score(job.train, share)
-            engine.backward(score.loss, weight=score.targets)
+            engine.backward(score.objective, weight=score.targets)
             engine.step()
             sums[0] += score.loss.detach().double() * score.targets
             sums[1:] += sums.new_tensor([score.targets, score.at_max_length])
@@ -133,12 +134,12 @@ class Loop:
         shares = enumerate(share.tolist() for share in np.array_split(examples, rounds * engine.world_size))
         return list(shares)[engine.global_rank :: engine.world_size]
 
-    def _score(self, store: Store, share: Sequence[int]) -> Score:
+    def _score(self, store: Store | TokenStore, share: Sequence[int]) -> Score:
         if share:
             return self._task.score(self._engine, store, share)
         # Keeps this rank in step with the others, and counts for nothing.
         idle = self._task.score(self._engine, store, [0])
-        return Score(idle.loss.nan_to_num(0, 0, 0), 0, idle.correct * 0, 0)
+        return Score(idle.objective.nan_to_num(0, 0, 0), 0, idle.correct * 0, 0, 0)
 
     def _add_up(self, sums: torch.Tensor) -> tuple[list[float], bool]:
         """The sums over ranks, and whether any rank has been asked to stop."""

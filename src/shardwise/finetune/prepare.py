@@ -3,52 +3,102 @@
 import importlib.util
 import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shardwise.config.reading import read_config
 from shardwise.errors import ConfigError
 from shardwise.finetune.data.columns import Columns
-from shardwise.finetune.data.files import DataFile
 from shardwise.finetune.data.labels import class_names
+from shardwise.finetune.data.reading import Data, hold_out, read_data
 from shardwise.finetune.data.store import Store
+from shardwise.finetune.data.tokens import TokenStore
 from shardwise.finetune.job import EXAMPLES_PER_STEP, Job, Options
 from shardwise.finetune.output import Output
+
+if TYPE_CHECKING:
+    from shardwise.finetune.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 
 _WITHOUT_CONFIG = {"zero_optimization": {"stage": 2}, "fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}
 
 
-def prepare(options: Options, scratch: Path) -> Job:
-    """Writes only to `scratch`."""
+@dataclass(frozen=True)
+class Examples:
+    """The data, fitted to the model."""
+
+    model: "Pretrained"
+    train: Store | TokenStore
+    evaluation: Store | TokenStore | None
+    max_length: int
+    chat_template: str | None
+    task: str
+    notes: list[str]
+
+
+def prepare_examples(options: Options, scratch: Path) -> Examples:
+    """Needs neither the weights nor the output folder."""
     if importlib.util.find_spec("transformers") is None:
         raise ConfigError('finetune needs transformers: pip install "shardwise[hf]"')
+    data = _read(options, scratch)
+    columns = data.columns
+    classes = class_names(data.train, data.evaluation) if columns.label else None
+
+    from shardwise.finetune.chat.encoding import DialogueEncoder
+    from shardwise.finetune.pretrained import Pretrained  # these take seconds to import
+
+    model = Pretrained(os.path.expanduser(options.model), classes)
+    if options.packing:
+        model.check_can_pack()
+    template = model.chat_template(options.chat_template) if columns.dialogue else None
+    max_length = model.max_length(options.max_length, pair=len(columns.texts) > 1 and not template)
+    if template is None:
+        task = "causal language modelling"
+        if classes:
+            task = f"classifying {' + '.join(columns.texts)} by {columns.label} ({len(classes)} classes)"
+        return Examples(model, data.train, data.evaluation, max_length, None, task, data.notes)
+    notes = list(data.notes)
+
+    def encode(dialogues: Store, purpose: str) -> TokenStore:
+        encoder = DialogueEncoder(template, model.tokenizer, max_length)
+        tokens = encoder.encode(dialogues, scratch / f"{purpose}_tokens")
+        notes.extend(f"{purpose}: {note}" for note in encoder.notes())
+        return tokens
+
+    train, evaluation = encode(data.train, "training"), data.evaluation and encode(data.evaluation, "evaluation")
+    return Examples(model, train, evaluation, max_length, template.source, "learning the assistant's turns", notes)
+
+
+def _read(options: Options, scratch: Path) -> Data:
+    wanted = Columns(options.text_columns, options.label_column, options.format)
+    data = read_data(options.data, options.eval_data, wanted, scratch)
+    if options.chat_template and not data.columns.dialogue:
+        raise ConfigError(f"--chat-template is for dialogues, and these are texts: {data.notes[0]}")
+    if options.packing and data.columns.label:
+        raise ConfigError("--packing is for language models, and the data has labels to classify by")
+    return hold_out(data, options.eval_share, options.seed, scratch) if options.eval_share else data
+
+
+def prepare(options: Options, scratch: Path) -> Job:
+    """Writes only to `scratch`."""
     output = Output(options.output)
     output.check(overwrite=options.overwrite, resume=options.resume)
     saved = output.saved_facts() if options.resume and output.has_checkpoint else {}
     given = read_config(options.config or _WITHOUT_CONFIG)
-    files = [DataFile(options.data, Columns(options.text_columns, options.label_column))]
-    columns = files[0].columns
-    if len(columns.texts) > 1 and not columns.label:
-        raise ConfigError("two text columns make a pair to classify, which needs --label-column")
-    if options.eval_data:
-        files.append(DataFile(options.eval_data, columns, labelled=bool(columns.label)))
-    stores = [Store.write(scratch / f"examples{number}", file) for number, file in enumerate(files)]
-    train, evaluation = stores[0], stores[1] if options.eval_data else None
-    classes = class_names(train, evaluation) if columns.label else None
+    examples = prepare_examples(options, scratch)
 
-    from shardwise.finetune.config_completion import settle
-    from shardwise.finetune.pretrained import Pretrained  # these take seconds to import
+    from shardwise.finetune.config_completion import settle  # these import torch
     from shardwise.launch.torchrun import rank_count
 
-    nproc = rank_count(options.nproc)
-    model = Pretrained(os.path.expanduser(options.model), classes)
-    max_length = model.max_length(options.max_length, pair=len(columns.texts) > 1)
+    model, nproc = examples.model, rank_count(options.nproc)
+    aux_loss_weight = model.aux_loss_weight(options.aux_loss_weight)
     config, plan = settle(
         given,
         options,
         nproc=nproc,
-        examples=train.count,
+        examples=examples.train.count,
         hidden_size=model.hidden_size,
         stored_dtype=model.stored_dtype,
         examples_per_step=saved.get(EXAMPLES_PER_STEP),
@@ -60,11 +110,13 @@ def prepare(options: Options, scratch: Path) -> Job:
         nproc=nproc,
         plan=plan,
         config=config,
-        train=train,
-        evaluation=evaluation,
+        train=examples.train,
+        evaluation=examples.evaluation,
         classes=model.classes,
         new_head=model.new_head,
-        max_length=max_length,
+        max_length=examples.max_length,
+        aux_loss_weight=aux_loss_weight,
+        chat_template=examples.chat_template,
         vocabulary_digest=model.vocabulary_digest,
         weights=weights,
         weights_digest=weights_digest,
@@ -76,12 +128,6 @@ def prepare(options: Options, scratch: Path) -> Job:
 
     if options.resume and not saved:
         logger.warning("%s has no checkpoint, so this run starts from the beginning", options.output)
-    for file, store in zip(files, stores, strict=True):
-        print("; ".join([f"{file.path}: {store.count} examples", *file.notes()]))
-    task = f"classifying {' + '.join(columns.texts)} by {columns.label} ({len(classes)} classes)" if classes else ""
-    print(
-        f"{task or 'causal language modelling'}: {plan.steps} steps of {plan.examples_per_step} examples "
-        f"on {nproc} rank(s)",
-        flush=True,
-    )
+    summary = f"{examples.task}: {plan.steps} steps of {plan.examples_per_step} examples on {nproc} rank(s)"
+    print(*examples.notes, summary, sep="\n", flush=True)
     return job

@@ -1,16 +1,18 @@
-"""Turn examples into a batch, and a batch into a loss. Texts are tokenised as they are needed."""
+"""Turn examples into a batch, and a batch into a loss."""
 
+import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch.nn.functional import cross_entropy
 
 from shardwise.engine.engine import Engine
+from shardwise.errors import ConfigError
+from shardwise.finetune.batches import NO_TARGET, Batch, pack, packed, padded
 from shardwise.finetune.data.store import Store
-
-_NO_TARGET = -100
+from shardwise.finetune.data.tokens import Document, TokenStore
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,24 @@ class Score:
     targets: int
     correct: torch.Tensor
     at_max_length: int
+    tokens: int
+    """Padding does not count."""
+    auxiliary: torch.Tensor | None = None
+    """Trained on beside the loss, but not reported as part of it."""
 
     @classmethod
-    def of(cls, logits: torch.Tensor, targets: torch.Tensor, at_max_length: int) -> "Score":
-        count, targets = int((targets != _NO_TARGET).sum()), targets.to(logits.device)
-        loss = cross_entropy(logits.float(), targets, ignore_index=_NO_TARGET, reduction="sum") / max(1, count)
-        return cls(loss, count, (logits.argmax(-1) == targets).sum(), at_max_length)
+    def of(cls, logits: torch.Tensor, targets: torch.Tensor, lengths: list[int], max_length: int) -> "Score":
+        count, targets = int((targets != NO_TARGET).sum()), targets.to(logits.device)
+        loss = cross_entropy(logits.float(), targets, ignore_index=NO_TARGET, reduction="sum") / max(1, count)
+        return cls(loss, count, (logits.argmax(-1) == targets).sum(), lengths.count(max_length), sum(lengths))
+
+    @property
+    def objective(self) -> torch.Tensor:
+        return self.loss if self.auxiliary is None else self.loss + self.auxiliary
 
 
 class Task(Protocol):
-    def score(self, engine: Engine, store: Store, examples: Sequence[int]) -> Score: ...
+    def score(self, engine: Engine, store: Store | TokenStore, examples: Sequence[int]) -> Score: ...
 
 
 class Classification:
@@ -39,7 +49,8 @@ class Classification:
         self._max_length = max_length
         self._numbers = {name: number for number, name in enumerate(classes)}
 
-    def score(self, engine: Engine, store: Store, examples: Sequence[int]) -> Score:
+    def score(self, engine: Engine, store: Store | TokenStore, examples: Sequence[int]) -> Score:
+        assert isinstance(store, Store)
         batch = self._tokenizer(
             *map(list, zip(*map(store.texts, examples), strict=True)),
             truncation=True,
@@ -49,27 +60,54 @@ class Classification:
             return_attention_mask=True,
             return_tensors="pt",
         )
-        full = int((batch["attention_mask"].sum(1) == self._max_length).sum())
-        targets = torch.tensor([self._numbers.get(store.label(example), _NO_TARGET) for example in examples])
-        return Score.of(engine(**batch.to(engine.device)).logits, targets, full)
+        lengths = batch["attention_mask"].sum(1).tolist()
+        targets = torch.tensor([self._numbers.get(store.label(example), NO_TARGET) for example in examples])
+        return Score.of(engine(**batch.to(engine.device)).logits, targets, lengths, self._max_length)
 
 
+@dataclass(frozen=True)
 class LanguageModelling:
-    """Each text ends with the end-of-text token, unless it is cut."""
+    tokenizer: Any
+    max_length: int
+    packing: bool = False
+    aux_loss_weight: float = 0.0
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
-        self._tokenizer = tokenizer
-        self._max_length = max_length
+    def score(self, engine: Engine, store: Store | TokenStore, examples: Sequence[int]) -> Score:
+        documents = documents_of(store, examples, self.tokenizer, self.max_length)
+        batch = self._batch(documents)
+        inputs: dict[str, Any] = {name: value.to(engine.device) for name, value in batch.inputs.items()}
+        targets = batch.targets
+        if isinstance(store, TokenStore) and _takes_positions_for_logits(engine.module):
+            positions = (targets != NO_TARGET).any(0).nonzero().flatten()
+            inputs["logits_to_keep"], targets = positions.to(engine.device), targets[:, positions]
+        if balancing := bool(self.aux_loss_weight and engine.training):
+            inputs["output_router_logits"] = True
+        output = engine(**inputs, use_cache=False)
+        lengths = [len(document.ids) for document in documents]
+        score = Score.of(output.logits.flatten(0, 1), targets.flatten(), lengths, self.max_length)
+        if balancing and not torch.is_tensor(output.get("aux_loss")):
+            raise ConfigError("this model computes no load-balancing loss; give --aux-loss-weight 0")
+        return replace(score, auxiliary=self.aux_loss_weight * output.aux_loss) if balancing else score
 
-    def score(self, engine: Engine, store: Store, examples: Sequence[int]) -> Score:
-        end = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
-        encoded = self._tokenizer([store.texts(example)[0] for example in examples], verbose=False)["input_ids"]
-        rows = [(row if row[-1:] == end else row + end)[: self._max_length] for row in encoded]
-        batch = self._tokenizer.pad(
-            {"input_ids": rows}, padding_side="right", return_attention_mask=True, return_tensors="pt"
-        )
-        # By the mask and not by the id, since the end-of-text token may also be the padding.
-        targets = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, _NO_TARGET).roll(-1, 1)
-        targets[:, -1] = _NO_TARGET
-        logits = engine(**batch.to(engine.device), use_cache=False).logits
-        return Score.of(logits.flatten(0, 1), targets.flatten(), sum(len(row) == self._max_length for row in rows))
+    def _batch(self, documents: list[Document]) -> Batch:
+        if not self.packing:
+            return padded(documents, self.tokenizer.pad_token_id)
+        # Packed rows have no mask, so padding would count towards the experts' load. One row has none.
+        rows = [documents] if self.aux_loss_weight else pack(documents, self.max_length)
+        return packed(rows, self.tokenizer.pad_token_id)
+
+
+def documents_of(store: Store | TokenStore, examples: Sequence[int], tokenizer: Any, max_length: int) -> list[Document]:
+    """Plain texts are tokenised as they are needed. Each ends with the end-of-text token, unless it is cut."""
+    if isinstance(store, TokenStore):
+        return [store.document(example) for example in examples]
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    encoded = tokenizer([store.texts(example)[0] for example in examples], verbose=False)["input_ids"]
+    rows = [(row if row[-1:] == end else row + end)[:max_length] for row in encoded]
+    return [Document(row, [True] * len(row)) for row in rows]
+
+
+def _takes_positions_for_logits(model: Any) -> bool:
+    """The head is then spared the questions."""
+    parameter = inspect.signature(type(model).forward).parameters.get("logits_to_keep")
+    return parameter is not None and "Tensor" in str(parameter.annotation)

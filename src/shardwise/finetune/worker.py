@@ -15,6 +15,7 @@ from shardwise.finetune.job import Job
 from shardwise.finetune.loop import Loop
 from shardwise.finetune.model_io import start_engine, write_weights
 from shardwise.finetune.output import Output
+from shardwise.finetune.packing_check import check_packing
 from shardwise.finetune.pretrained import padding_side
 from shardwise.finetune.tasks import Classification, LanguageModelling
 
@@ -29,8 +30,10 @@ def work(job: Job) -> bool:
     task = (
         Classification(tokenizer, job.max_length, job.classes, padding_side(engine.module.config))
         if job.classes
-        else LanguageModelling(tokenizer, job.max_length)
+        else LanguageModelling(tokenizer, job.max_length, job.options.packing, job.aux_loss_weight)
     )
+    if job.options.packing:
+        check_packing(engine, tokenizer.vocab_size, job.max_length)
     loop = Loop(job, engine, task, stop)
     # Until here there was nothing to save. A handler only takes note, since it may run in the middle of a collective.
     for number in (signal.SIGINT, signal.SIGTERM):

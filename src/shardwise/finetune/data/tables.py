@@ -13,6 +13,7 @@ from shardwise.finetune.data.lines import Lines
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
 _LINES_ABOVE_HEADER = 50
+_LONGEST_HEADER = 100_000
 _LINES_IN_TSV_CELL = 10_000
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
@@ -28,14 +29,16 @@ def find_header(lines: Lines, wanted: Columns, delimiters: str = _DELIMITERS) ->
     """The first line that has the columns, since a title may stand above it. Failing that, the likeliest."""
     headers = []
     for number, line in itertools.islice(lines, _LINES_ABOVE_HEADER):
-        for delimiter in delimiters:
+        for delimiter in delimiters if len(line) <= _LONGEST_HEADER else "":
             names: list[str] = next(_reader([line], delimiter, strict=False), [])
             headers.append(Header(number, delimiter if len(names) > 1 else _NO_DELIMITER, [n.strip() for n in names]))
-    labelled = (header for header in headers if (found := wanted.found_in(header.names)) and found.label)
-    fitting = (header for header in headers if wanted.found_in(header.names))
+    fits = [(header, found) for header in headers if (found := wanted.found_in(header.names))]
+    # One word may be a title. Two such columns are a header, even if a text further down looks like another.
+    sure = (header for header, found in fits if found.label or (found.dialogue and len(found.texts) > 1))
+    fitting = (header for header, found in sorted(fits, key=lambda fit: bool(fit[1].dialogue)))
     split = (header for header in headers if sum(map(bool, header.names)) > 1)
     filled = (header for header in headers if any(header.names))
-    return next(itertools.chain(labelled, fitting, split, filled), Header(1, _NO_DELIMITER, []))
+    return next(itertools.chain(sure, fitting, split, filled), Header(1, _NO_DELIMITER, []))
 
 
 def rows(lines: Lines, header: Header) -> Iterator[tuple[int, list[str]]]:
