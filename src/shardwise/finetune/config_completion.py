@@ -28,6 +28,7 @@ _USUAL_WARMUP = 1000  # DeepSpeed's, for a warm-up scheduler that names none
 _CHECKPOINTS_KEPT = 2
 _USUAL_MICRO_BATCH = 8
 _USUAL_RATE = 5e-5
+_USUAL_LORA_RATE = 2e-4
 
 
 def settle(
@@ -42,11 +43,8 @@ def settle(
 ) -> tuple[dict[str, Any], Plan]:
     """A resumed run gives `examples_per_step`, which then holds on any number of ranks."""
     config = copy.deepcopy(dict(given))
-    if options.batch_size:
-        if all(_is_set(config.get(key)) for key in BATCH_KEYS) and config[MICRO] != options.batch_size:
-            logger.warning("--batch-size changes %s, so that %s stays %s", ACCUMULATION, TOTAL, config[TOTAL])
-            del config[ACCUMULATION]
-        _override(config, MICRO, options.batch_size, "--batch-size")
+    _apply_batch_flags(config, options, nproc)
+    _apply_precision(config, options.precision)
     _apply_rate_flags(config, options)
     for key in _ALWAYS_ON:
         if _get(config, key) is not None:
@@ -55,7 +53,8 @@ def settle(
         _override(config, _KEEP, _CHECKPOINTS_KEPT, "finetune")
     plan = _plan(options, examples, _settle_batch(config, nproc, examples_per_step))
     ours = {_WARMUP: 0, **{f"scheduler.params.{name}": plan.steps for name in _SCHEDULE_LENGTHS}}
-    config = fill_auto(config, ours if _is_set(_get(config, _PEAK)) else {**ours, _RATE: _USUAL_RATE})
+    rate = _USUAL_LORA_RATE if options.lora else _USUAL_RATE
+    config = fill_auto(config, ours if _is_set(_get(config, _PEAK)) else {**ours, _RATE: rate})
     review = review_config(config, Caller(world_size=nproc, hidden_size=hidden_size, dtype=stored_dtype))
     if review.awaited and not review.errors:
         raise ConfigError(f'finetune has no value for "auto" at {", ".join(review.awaited)}; write one in the config')
@@ -64,6 +63,30 @@ def settle(
     if settings.scheduler:
         _check_schedule(settings.scheduler, plan.steps)
     return fill_auto(config, review.resolved), plan
+
+
+def _apply_batch_flags(config: dict[str, Any], options: Options, nproc: int) -> None:
+    """One flag leaves the config's total as it is. Both together set it."""
+    flags = {MICRO: ("--batch-size", options.batch_size), ACCUMULATION: ("--accumulation", options.accumulation)}
+    if options.batch_size and options.accumulation:
+        _override(config, TOTAL, options.batch_size * options.accumulation * nproc, "--batch-size with --accumulation")
+    for (key, (flag, value)), other in zip(flags.items(), reversed(flags), strict=True):
+        if not value:
+            continue
+        is_fixed = all(_is_set(config.get(name)) for name in (BATCH_KEYS if key == MICRO else (TOTAL, MICRO)))
+        if is_fixed and config.get(key) != value and not flags[other][1]:
+            logger.warning("%s changes %s, so that %s stays %s", flag, other, TOTAL, config[TOTAL])
+            del config[other]
+        _override(config, key, value, flag)
+
+
+def _apply_precision(config: dict[str, Any], precision: str | None) -> None:
+    if precision is None:
+        return
+    if _get(config, "torch_autocast.enabled"):
+        _override(config, "torch_autocast.enabled", False, "--precision")
+    _override(config, "fp16.enabled", precision == "fp16", "--precision")
+    _override(config, f"{'bfloat16' if 'bfloat16' in config else 'bf16'}.enabled", precision == "bf16", "--precision")
 
 
 def _apply_rate_flags(config: dict[str, Any], options: Options) -> None:

@@ -1,18 +1,21 @@
 """Call the optional libraries, so that their absence and their failures read as the user's errors."""
 
 import contextlib
-import importlib
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
 from shardwise.errors import ConfigError, ShardwiseError
 
 
+def check_installed(package: str, purpose: str, extra: str = "hf") -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ConfigError(f'{purpose} needs {package}: pip install "shardwise[{extra}]"')
+
+
 def require(module: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ConfigError(f'{purpose} needs {error.name}: pip install "shardwise[hf]"') from None
+    check_installed(module.partition(".")[0], purpose)
+    return importlib.import_module(module)
 
 
 @contextlib.contextmanager

@@ -3,8 +3,9 @@
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ import torch
 import torch.distributed as dist
 
 from shardwise.engine.engine import Engine
+from shardwise.finetune.best import Best
 from shardwise.finetune.data.store import Store
 from shardwise.finetune.data.tokens import TokenStore
 from shardwise.finetune.job import Job
-from shardwise.finetune.output import Output
+from shardwise.finetune.output import Output, replace_folder
+from shardwise.finetune.plot import plot_losses
 from shardwise.finetune.progress import Progress
 from shardwise.finetune.tasks import Score, Task
 
@@ -25,12 +28,14 @@ class Record:
     """What the run has done so far. The same on all ranks, but for the time."""
 
     examples: int = 0
+    tokens: int = 0
     at_max_length: int = 0
     seconds: float = 0.0
     has_learnt: bool = False
     epoch_loss_sum: float = 0.0
     epoch_targets: int = 0
     epoch_losses: list[float | None] = field(default_factory=list)
+    step_losses: list[float] = field(default_factory=list)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -39,12 +44,18 @@ class Stopped(Exception):
 
 
 class Loop:
-    def __init__(self, job: Job, engine: Engine, task: Task, stop: threading.Event) -> None:
+    def __init__(
+        self, job: Job, engine: Engine, task: Task, stop: threading.Event, write_model: Callable[[Path], None]
+    ) -> None:
+        """All ranks call `write_model` with a folder, which it replaces."""
         self._job = job
         self._engine = engine
         self._task = task
         self._stop = stop
         self._output = Output(job.options.output)
+        self._write_model = write_model
+        self._best = Best(self._output.checkpoints, write_model, resuming=job.resuming)
+        self._has_own_checkpoints = job.resuming
         self._record = Record()
         self._saved_step: int | None = None
         self._shuffled: tuple[int, Any] = (-1, None)
@@ -73,9 +84,19 @@ class Loop:
                 self._save()
                 self._progress.say(f"stopped after step {engine.global_steps}; to go on, add --resume")
             return None
-        if self._saved_step is None and engine.global_rank == 0:
-            self._output.drop_checkpoints()  # they belong to the run that this one replaces
         return self._metrics()
+
+    def publish(self, metrics: dict[str, Any]) -> None:
+        output, record, is_first = self._output, self._record, self._engine.global_rank == 0
+        if not self._best.evaluation:
+            self._write_model(output.draft)
+        elif is_first:
+            replace_folder(output.draft, self._best.model)
+        if is_first:
+            plot_losses(metrics["steps"], record.step_losses, record.evaluations, output.draft / "losses.png")
+            if self._saved_step is None:
+                output.drop_checkpoints()  # those of the run that this one replaces, or only the best model's copy
+            output.publish(metrics)
 
     def _evaluation_is_due(self) -> bool:
         job, step, done = self._job, self._engine.global_steps, self._record.evaluations
@@ -83,13 +104,15 @@ class Loop:
             return False
         if step == 0:  # a new head only guesses, and a run that is cut short should not wait for a baseline
             return not job.classes and not job.plan.cut_short
+        if job.options.eval_every:
+            return step >= job.plan.steps or step % job.options.eval_every == 0
         return step >= job.plan.steps or (step % job.plan.steps_per_epoch == 0 and not job.plan.cut_short)
 
     def _train_step(self) -> None:
         job, engine, record = self._job, self._engine, self._record
         started, step, rate = time.monotonic(), engine.global_steps, engine.get_lr()[0]
         examples = self._examples_of(step)
-        sums = torch.zeros(3, dtype=torch.float64, device=engine.device)
+        sums = torch.zeros(4, dtype=torch.float64, device=engine.device)
         engine.train()
         shares = self._shares(examples)
         for number, share in shares:
@@ -98,15 +121,17 @@ class Loop:
             engine.backward(score.objective, weight=score.targets)
             engine.step()
             sums[0] += score.loss.detach().double() * score.targets
-            sums[1:] += sums.new_tensor([score.targets, score.at_max_length])
+            sums[1:] += sums.new_tensor([score.targets, score.at_max_length, score.tokens])
         if engine.global_steps == step:
             engine.flush()
-        (loss_sum, targets, at_max_length), stopping = self._add_up(sums)
+        (loss_sum, targets, at_max_length, tokens), stopping = self._add_up(sums)
         seconds = time.monotonic() - started
-        self._progress.after_step(loss_sum, targets, rate, len(examples), seconds)
+        self._progress.after_step(loss_sum, targets, rate, len(examples), round(tokens), seconds)
         if at_max_length and not record.at_max_length:
             self._progress.say(f"note: some texts reach {job.max_length} tokens (--max-length), and are cut there")
         record.examples += len(examples)
+        record.tokens += round(tokens)
+        record.step_losses.append(loss_sum / targets if targets else math.nan)
         record.at_max_length += round(at_max_length)
         record.seconds += seconds
         record.has_learnt |= engine.was_step_applied() and rate > 0
@@ -178,22 +203,36 @@ class Loop:
                 "examples_at_max_length": round(at_max_length),
             }
         )
+        if self._job.options.keep_best and self._best.is_beaten_by(self._record.evaluations[-1]):
+            self._own_checkpoints()
+            self._best.replace(self._record.evaluations[-1])
+
+    def _own_checkpoints(self) -> None:
+        if not self._has_own_checkpoints:
+            if self._engine.global_rank == 0:
+                self._output.start_checkpoints(self._job.facts)
+            dist.barrier()
+            self._has_own_checkpoints = True
 
     def _save(self) -> None:
         engine = self._engine
         if self._saved_step == engine.global_steps:
             return
-        if self._saved_step is None:
-            if engine.global_rank == 0:
-                self._output.start_checkpoints(self._job.facts)
-            dist.barrier()
-        engine.save_checkpoint(self._output.checkpoints, client_state={"finetune": asdict(self._record)})
+        self._own_checkpoints()
+        engine.save_checkpoint(
+            self._output.checkpoints,
+            client_state={"finetune": asdict(self._record)},
+            exclude_frozen_parameters=self._job.options.lora is not None,
+        )
         self._saved_step = engine.global_steps
         self._progress.say(f"saved a checkpoint after step {engine.global_steps}")
 
     def _metrics(self) -> dict[str, Any]:
         job, engine, record = self._job, self._engine, self._record
-        last = record.evaluations[-1] if record.evaluations else {}
+        best = self._best.evaluation
+        of_output = best or (record.evaluations[-1] if record.evaluations else {})
+        if best:
+            self._progress.say(f"keeping the model of step {best['step']}, whose held-out loss was {best['loss']:.4f}")
         if record.at_max_length:
             self._progress.say(f"{record.at_max_length} of {record.examples} examples reached {job.max_length} tokens")
         if not record.has_learnt:
@@ -208,8 +247,11 @@ class Loop:
             "train_examples_at_max_length": record.at_max_length,
             "train_seconds": record.seconds,
             "samples_per_second": record.examples / record.seconds,
+            "train_tokens": record.tokens,
+            "tokens_per_second": record.tokens / record.seconds,
             "train_loss": record.epoch_losses[-1],
-            **{f"eval_{name}": value for name, value in last.items() if name != "step"},
+            **{f"eval_{name}": value for name, value in of_output.items() if name != "step"},
+            **({"best_step": best["step"]} if best else {}),
             "epoch_losses": record.epoch_losses,
             "evaluations": record.evaluations,
             "seed": job.options.seed,

@@ -27,18 +27,26 @@ _LARGEST_FILE = 2 * 2**30
 
 
 def start_engine(job: Job) -> Engine:
+    model, files = open_model(job)
+    return initialize(model=model, config=job.config, weights=job.weights if files else None)[0]
+
+
+def open_model(job: Job) -> tuple[Any, WeightFiles | None]:
+    """The model on the meta device and the files that hold its values, or else the model whole."""
     config = transformers.AutoConfig.from_pretrained(job.model_files)
+    if job.new_head:  # the config already names the classifier, which would say that the files hold its head
+        config.architectures = None
     torch.manual_seed(job.options.seed)
     model = empty_model(config, job.classes)
     try:
-        missing = WeightFiles(job.weights, model).missing
-        if missing and not job.new_head:  # the files may have it under a name that only transformers knows
-            raise ConfigError(f"{job.weights} has no tensor named {missing[0]}")
+        files = WeightFiles(job.weights, model)
+        if files.missing and not job.new_head:  # the files may have it under a name that only transformers knows
+            raise ConfigError(f"{job.weights} has no tensor named {files.missing[0]}")
     except ConfigError as error:
         if dist.get_rank() == 0:
             logger.warning("each rank loads the whole model before sharding it, because %s", error)
-        return initialize(model=_load_whole(job, config), config=job.config)[0]
-    return initialize(model=model, config=job.config, weights=job.weights)[0]
+        return _load_whole(job, config), None
+    return model, files
 
 
 def _load_whole(job: Job, config: Any) -> Any:

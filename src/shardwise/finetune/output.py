@@ -11,7 +11,9 @@ from shardwise.errors import ConfigError
 
 _METRICS = "metrics.json"
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "pytorch_model*.bin*")
-_MODEL_FILES = ("config.json", "tokenizer*.json", *_WEIGHT_FILES)
+_CONFIGS = ("config.json", "adapter_config.json")
+_REPLACED_FILES = (*_CONFIGS, *_WEIGHT_FILES, "adapter_model.safetensors", "adapter_model.bin")
+_MODEL_FILES = (*_REPLACED_FILES, "tokenizer*.json")
 
 
 class Output:
@@ -63,15 +65,11 @@ class Output:
             (self.checkpoints / "latest").unlink(missing_ok=True)
             shutil.rmtree(self.checkpoints)
 
-    def start_draft(self, model_files: Path) -> None:
-        shutil.rmtree(self.draft, ignore_errors=True)
-        shutil.copytree(model_files, self.draft)
-
     def publish(self, metrics: dict[str, Any]) -> None:
         """An earlier output stays whole until the new one has been written. The metrics come last, to mark the end."""
         names = sorted(path.name for path in self.draft.iterdir())
         _write_json(self.draft / _METRICS, {**metrics, "files": names})
-        weights = {path.name for pattern in _WEIGHT_FILES for path in self.folder.glob(pattern)}
+        weights = {path.name for pattern in _REPLACED_FILES for path in self.folder.glob(pattern)}
         stale = (self._earlier_files() | weights) - set(names)
         (self.folder / _METRICS).unlink(missing_ok=True)
         for path in self.folder.iterdir():
@@ -89,6 +87,11 @@ class Output:
             return set(json.loads((self.folder / _METRICS).read_bytes())["files"])
         except (OSError, ValueError, KeyError, TypeError):
             return set()
+
+
+def replace_folder(folder: Path, source: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(source, folder)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

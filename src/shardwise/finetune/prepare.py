@@ -1,6 +1,5 @@
 """Everything that can be checked before a rank starts, quickest first."""
 
-import importlib.util
 import logging
 import os
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ from shardwise.finetune.data.labels import class_names
 from shardwise.finetune.data.reading import Data, hold_out, read_data
 from shardwise.finetune.data.store import Store
 from shardwise.finetune.data.tokens import TokenStore
-from shardwise.finetune.job import EXAMPLES_PER_STEP, Job, Options
+from shardwise.finetune.job import EXAMPLES_PER_STEP, PRECISIONS, SCHEDULE, Job, Options
+from shardwise.finetune.libraries import check_installed
 from shardwise.finetune.output import Output
 
 if TYPE_CHECKING:
@@ -40,8 +40,7 @@ class Examples:
 
 def prepare_examples(options: Options, scratch: Path) -> Examples:
     """Needs neither the weights nor the output folder."""
-    if importlib.util.find_spec("transformers") is None:
-        raise ConfigError('finetune needs transformers: pip install "shardwise[hf]"')
+    check_installed("transformers", "finetune")
     data = _read(options, scratch)
     columns = data.columns
     classes = class_names(data.train, data.evaluation) if columns.label else None
@@ -78,6 +77,8 @@ def _read(options: Options, scratch: Path) -> Data:
         raise ConfigError(f"--chat-template is for dialogues, and these are texts: {data.notes[0]}")
     if options.packing and data.columns.label:
         raise ConfigError("--packing is for language models, and the data has labels to classify by")
+    if options.writes_adapter and data.columns.label:
+        raise ConfigError("an adapter has no place for the names of classes; to classify with --lora, add --merge")
     return hold_out(data, options.eval_share, options.seed, scratch) if options.eval_share else data
 
 
@@ -87,24 +88,29 @@ def prepare(options: Options, scratch: Path) -> Job:
     output.check(overwrite=options.overwrite, resume=options.resume)
     saved = output.saved_facts() if options.resume and output.has_checkpoint else {}
     given = read_config(options.config or _WITHOUT_CONFIG)
+    check_installed("matplotlib", "finetune")
     examples = prepare_examples(options, scratch)
 
     from shardwise.finetune.config_completion import settle  # these import torch
     from shardwise.launch.torchrun import rank_count
 
     model, nproc = examples.model, rank_count(options.nproc)
+    ranks = nproc * options.machines.nnodes
+    if options.lora:
+        _check_lora(options, model)
     aux_loss_weight = model.aux_loss_weight(options.aux_loss_weight)
     config, plan = settle(
         given,
         options,
-        nproc=nproc,
+        nproc=ranks,
         examples=examples.train.count,
         hidden_size=model.hidden_size,
         stored_dtype=model.stored_dtype,
         examples_per_step=saved.get(EXAMPLES_PER_STEP),
     )
     (weights, weights_digest), model_files = model.fetch_weights(), scratch / "model"
-    model.save_all_but_weights(model_files)
+    saved_dtype = _saved_dtype(options, examples)
+    model.save_all_but_weights(model_files, saved_dtype)
     job = Job(
         options=options,
         nproc=nproc,
@@ -121,13 +127,35 @@ def prepare(options: Options, scratch: Path) -> Job:
         weights=weights,
         weights_digest=weights_digest,
         model_files=model_files,
+        saved_dtype=saved_dtype,
         resuming=bool(saved),
     )
-    if changed := [name for name, value in job.facts.items() if saved and saved.get(name) != value]:
+    known = {SCHEDULE: job.facts[SCHEDULE]} | saved  # older checkpoints do not record it
+    if changed := [name for name, value in job.facts.items() if saved and known.get(name) != value]:
         raise ConfigError(f"cannot resume {options.output}: {changed[0]} is not what that run had")
 
     if options.resume and not saved:
         logger.warning("%s has no checkpoint, so this run starts from the beginning", options.output)
-    summary = f"{examples.task}: {plan.steps} steps of {plan.examples_per_step} examples on {nproc} rank(s)"
+    summary = f"{examples.task}: {plan.steps} steps of {plan.examples_per_step} examples on {ranks} rank(s)"
     print(*examples.notes, summary, sep="\n", flush=True)
     return job
+
+
+def _check_lora(options: Options, model: "Pretrained") -> None:
+    from shardwise.finetune.lora.targets import choose_targets
+
+    assert options.lora
+    check_installed("peft", "--lora")
+    if options.lora.four_bit:
+        check_installed("bitsandbytes", "--qlora", extra="qlora")
+    if options.writes_adapter and options.output.resolve() == Path(options.model).expanduser().resolve():
+        raise ConfigError("the adapter would replace the model that it needs; choose another --output, or give --merge")
+    choose_targets(model.outline, options.lora.targets)
+
+
+def _saved_dtype(options: Options, examples: Examples) -> str:
+    if options.save_dtype:
+        return PRECISIONS[options.save_dtype]
+    is_like_its_source = options.merge or (examples.chat_template and not options.lora)
+    stored = examples.model.stored_dtype
+    return stored if is_like_its_source and stored in PRECISIONS.values() else "float32"

@@ -73,7 +73,9 @@ class Pretrained:
         self._template: ChatTemplate | None = None
         if Path(name).is_dir():
             if not (Path(name) / "config.json").is_file():
-                raise ConfigError(f"the model folder {name} has no config.json")
+                is_adapter = (Path(name) / "adapter_config.json").is_file()
+                advice = ": it holds an adapter, where --merge writes a whole model" if is_adapter else ""
+                raise ConfigError(f"the model folder {name} has no config.json{advice}")
         elif Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise ConfigError(f"there is no model folder {name}")
         with self._loading("the model"):
@@ -147,7 +149,8 @@ class Pretrained:
                     return Path(found).parent.absolute(), _sample_digest(files)
         raise ConfigError(f"{self._name} has no weights: neither model.safetensors nor pytorch_model.bin")
 
-    def save_all_but_weights(self, folder: Path) -> None:
+    def save_all_but_weights(self, folder: Path, dtype: str) -> None:
+        self.outline.config.dtype = getattr(torch, dtype)
         self.outline.config.architectures = [type(self.outline).__name__]
         self.outline.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
@@ -170,7 +173,7 @@ class Pretrained:
     def _check_task(self, classes: list[str] | None) -> None:
         config, kind = self._config, type(self._config)
         if getattr(config, "quantization_config", None):
-            raise ConfigError(f"{self._name} is quantised, and cannot be trained; use the full-precision model")
+            raise ConfigError(f"{self._name} is quantised; give the full-precision model, which --qlora can quantise")
         if classes and kind not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise ConfigError(f"transformers has no text classifier for {self._name}, a {config.model_type} model")
         if not classes and (

@@ -18,7 +18,7 @@ class Progress:
         self._steps = steps
         self._first_step = engine.global_steps
         self._seconds = 0.0
-        self._examples = 0
+        self._examples = self._tokens = 0
         self._loss_sum = self._targets = 0.0
         self._printed_at = time.monotonic()
 
@@ -28,11 +28,14 @@ class Progress:
                 print(line, flush=True)
         self._printed_at = time.monotonic()
 
-    def after_step(self, loss_sum: float, targets: float, rate: float, examples: int, seconds: float) -> None:
+    def after_step(
+        self, loss_sum: float, targets: float, rate: float, examples: int, tokens: int, seconds: float
+    ) -> None:
         """The loss shown is the mean since the last line."""
         self._loss_sum += loss_sum
         self._targets += targets
         self._examples += examples
+        self._tokens += tokens
         self._seconds += seconds
         engine, step = self._engine, self._engine.global_steps
         if not (self._is_due() or step in (self._first_step + 1, self._steps)):
@@ -43,7 +46,7 @@ class Progress:
         self.say(
             f"step {step}/{self._steps}  loss {self._loss_sum / max(1, self._targets):.4f}  lr {rate:.2e}  "
             f"loss scale {engine.optimizer.cur_scale:g}{skipped}  {self._examples / self._seconds:.1f} samples/s  "
-            f"memory {self._memory() / 2**30:.2f} GiB  {left} left"
+            f"{self._tokens / self._seconds:.0f} tokens/s  memory {self._memory() / 2**30:.2f} GiB  {left} left"
         )
         self._loss_sum = self._targets = 0.0
 
