@@ -128,12 +128,18 @@ def test_examples_cut_to_nothing_are_left_out_and_counted(tmp_path, model, token
         job_for(tmp_path, model, chats, max_length=3)
 
 
+def test_a_dialogue_of_very_many_turns_is_written_only_as_far_as_it_is_kept(tmp_path, model, tokenizer):
+    job = job_for(tmp_path, model, save_dialogues(tmp_path / "long.jsonl", [CHATS[1] * 10_000]), max_length=90)
+    tokens, labels = (row[:90] for row in labelled(tokenizer, CHATS[1] * 10))
+    assert job.train.document(0) == Document(tokens.tolist(), (labels != -100).tolist())
+
+
 def marked(tokenizer, template):
     tokenizer.chat_template = template
     roles = ["system", "user", "assistant", "user", "assistant"]
     messages = [{"role": role, "content": content} for role, content in zip(roles, "SQAQB", strict=True)]
     texts = []
-    for transcript in ChatTemplate(tokenizer, [1, 2]).transcripts({"messages": messages, "tools": None}):
+    for transcript in ChatTemplate(tokenizer, [1, 2]).transcripts({"messages": messages, "tools": None}, 99):
         text = transcript.text
         for start, end in reversed(transcript.answers):
             text = f"{text[:start]}[{text[start:end]}]{text[end:]}"

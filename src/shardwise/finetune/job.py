@@ -131,6 +131,7 @@ class Job:
             SCHEDULE: self.config.get("scheduler"),
             "--lora or one of its settings": lora and asdict(lora) | {"targets": sorted(lora.targets)},
             "--keep-best or the held-out data": held_out and held_out.digest,
+            "the form of the best model (--merge, --save-dtype)": held_out and [self.options.merge, self.saved_dtype],
             "--seed": self.options.seed,
             "--max-length": self.max_length,
             "--aux-loss-weight": self.aux_loss_weight or None,

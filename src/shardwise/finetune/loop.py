@@ -17,7 +17,7 @@ from shardwise.finetune.best import Best
 from shardwise.finetune.data.store import Store
 from shardwise.finetune.data.tokens import TokenStore
 from shardwise.finetune.job import Job
-from shardwise.finetune.output import Output, replace_folder
+from shardwise.finetune.output import PLOT, Output, replace_folder
 from shardwise.finetune.plot import plot_losses
 from shardwise.finetune.progress import Progress
 from shardwise.finetune.tasks import Score, Task
@@ -93,7 +93,7 @@ class Loop:
         elif is_first:
             replace_folder(output.draft, self._best.model)
         if is_first:
-            plot_losses(metrics["steps"], record.step_losses, record.evaluations, output.draft / "losses.png")
+            plot_losses(metrics["steps"], record.step_losses, record.evaluations, output.draft / PLOT)
             if self._saved_step is None:
                 output.drop_checkpoints()  # those of the run that this one replaces, or only the best model's copy
             output.publish(metrics)

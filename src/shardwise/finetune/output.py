@@ -9,11 +9,12 @@ from typing import Any
 
 from shardwise.errors import ConfigError
 
+PLOT = "losses.png"
 _METRICS = "metrics.json"
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "pytorch_model*.bin*")
 _CONFIGS = ("config.json", "adapter_config.json")
 _REPLACED_FILES = (*_CONFIGS, *_WEIGHT_FILES, "adapter_model.safetensors", "adapter_model.bin")
-_MODEL_FILES = (*_REPLACED_FILES, "tokenizer*.json")
+_MODEL_FILES = (*_REPLACED_FILES, "tokenizer*.json", PLOT)
 
 
 class Output:

@@ -53,7 +53,7 @@ def work(job: Job) -> bool:
     loop.publish(metrics)
     if engine.global_rank == 0:
         written = "adapter" if job.options.writes_adapter else "model"
-        print(f"wrote the {written}, losses.png and metrics.json to {job.options.output}", flush=True)
+        print(f"wrote the {written} and metrics.json to {job.options.output}", flush=True)
     return True
 
 

@@ -67,7 +67,7 @@ class DialogueEncoder:
             dialogue, place = dialogues.texts(number)
             self._digest.update(dialogue.encode())
             try:
-                transcripts = self._template.transcripts(json.loads(dialogue))
+                transcripts = self._template.transcripts(json.loads(dialogue), self._max_length)
             except BadRow as error:
                 raise ConfigError(f"{place}: {error}") from None
             if len(transcripts) > 1:

@@ -15,6 +15,7 @@ from shardwise.finetune.libraries import failing_as
 
 _MARK = "7c1f0e5b9a"
 """Added to a message, to find where the template puts it."""
+_ANSWERS_BETWEEN_COUNTS = 16
 _QUESTION: Message = {"role": "user", "content": "Why?"}
 
 
@@ -45,17 +46,22 @@ class ChatTemplate:
             raise ConfigError("neither the chat template nor the tokenizer has a token to end an answer with")
         self._stop = re.compile(rf"(?:{'|'.join(map(re.escape, self._stops))})\s*")
 
-    def transcripts(self, dialogue: Dialogue) -> list[Transcript]:
+    def transcripts(self, dialogue: Dialogue, max_length: int) -> list[Transcript]:
         """One, unless the template rewrites earlier turns: each answer must follow the text that would prompt it."""
         messages, tools = dialogue["messages"], dialogue["tools"]
         learnt = [index for index in range(len(messages)) if is_learnt(messages, index)]
         self._check_nothing_is_left_out(dialogue, learnt)
         transcripts: list[Transcript] = []
-        for index in reversed(learnt):
+        for number, index in enumerate(learnt, 1):
             text, start = self._up_to_the_answer(messages[: index + 1], tools)
-            if not (transcripts and transcripts[0].text.startswith(text)):
-                transcripts.insert(0, Transcript(text, []))
-            transcripts[0].answers.insert(0, (start, len(text)))
+            earlier = transcripts.pop().answers if transcripts and text.startswith(transcripts[-1].text) else []
+            transcripts.append(Transcript(text, [*earlier, (start, len(text))]))
+            # Each answer costs a pass over all before it, and those beyond the limit would only be cut off.
+            if (
+                number % _ANSWERS_BETWEEN_COUNTS == 0
+                and len(self._tokenizer.tokenize(text, verbose=False)) > max_length
+            ):
+                break
         return transcripts
 
     def _up_to_the_answer(self, messages: list[Message], tools: Any) -> tuple[str, int]:

@@ -1,13 +1,15 @@
 """Import bitsandbytes so that it fetches nothing."""
 
 import importlib.util
+import logging
 import sys
 
 
-def import_offline() -> bool:
-    """False if it is not installed. Left to itself, it downloads a kernel for inference and runs that code."""
+def import_offline() -> None:
+    """If it is installed. Left to itself, it downloads a kernel for inference and runs that code."""
     if importlib.util.find_spec("bitsandbytes") is None:
-        return False
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would ask for that kernel
     kernels = sys.modules.pop("kernels", None)
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
@@ -15,4 +17,3 @@ def import_offline() -> bool:
     finally:
         sys.modules.pop("kernels")
         sys.modules.update({"kernels": kernels} if kernels else {})
-    return True

@@ -11,6 +11,7 @@ from shardwise.engine.engine import Engine
 from shardwise.engine.initialize import initialize
 from shardwise.errors import ConfigError
 from shardwise.finetune.job import Job, Lora
+from shardwise.finetune.libraries import failing_as
 from shardwise.finetune.lora.bitsandbytes import import_offline
 from shardwise.finetune.lora.four_bit import FourBitLinear
 from shardwise.finetune.lora.targets import choose_targets, head_of, linear_layers
@@ -74,7 +75,8 @@ def _add_adapters(model: Any, lora: Lora, seed: int) -> Any:
         task_type="CAUSAL_LM" if model.can_generate() else None,
     )
     torch.manual_seed(seed)
-    adapted = peft.get_peft_model(model, config)
+    with failing_as("PEFT refuses these layers, so name others in --lora-targets"):
+        adapted = peft.get_peft_model(model, config)
     changed = {name for name, module in model.named_modules() if isinstance(module, peft.tuners.lora.LoraLayer)}
     if differing := sorted(changed.symmetric_difference(targets)):  # it rewrites some targets for mixtures of experts
         raise ConfigError(
