@@ -233,6 +233,10 @@ def test_modules():
     assert set(internals.buffers_of(module)) == internals.unsaved_buffers_of(module) == {"scratch"}
     setattr(module[0], internals.SAVE_TO_STATE_DICT, lambda state, prefix, keep_vars: state.update(own=prefix))
     assert module.state_dict() == {"own": "0."}
+    assert not any(map(internals.loads_its_own_way, module.modules()))
+    module.register_load_state_dict_pre_hook(print)
+    assert internals.loads_its_own_way(module)
+    assert internals.loads_its_own_way(nn.InstanceNorm1d(1))
     assert all(map(hasattr, (nn.Linear, nn.MultiheadAttention), internals.RESET_PARAMETERS))
     assert list(torch.compile(nn.PReLU()).state_dict()) == [f"{internals.COMPILED_PREFIX}weight"]
     setattr(module, internals.MODULE_CALL, lambda: "hooked")

@@ -182,6 +182,12 @@ FSDP_STATE = "_get_fsdp_state"
 """The method of an `FSDPModule` through which torch's own functions reach FSDP2."""
 
 
+def loads_its_own_way(module: nn.Module) -> bool:
+    """Whether `load_state_dict` runs code of this module's, which may resize its buffers."""
+    usual = (nn.Module._load_from_state_dict, _NormBase._load_from_state_dict)
+    return type(module)._load_from_state_dict not in usual or bool(module._load_state_dict_pre_hooks)
+
+
 class ModuleWithOwnApply:
     """Ahead of `FSDPModule` among the bases, it keeps FSDP2's insides out of `to`, `cuda` and the like."""
 

@@ -22,6 +22,7 @@ from checkpointed import (
     train,
     two_groups,
 )
+from loops import Loop
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -464,3 +465,30 @@ def _version_1():
 def test_the_first_format_still_loads():
     """tests/data/version1 is never written again."""
     run_ranks(1, _version_1)
+
+
+class Growing(Mlp):
+    """A complex weight, and a quantiser whose buffers take their size from the first batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixer = nn.Parameter(torch.randn(5, 5, dtype=torch.cfloat))
+        self.observer = torch.ao.quantization.MovingAveragePerChannelMinMaxObserver(0.1, ch_axis=1)
+
+    def forward(self, x):
+        x = self.observer((x.cfloat() @ self.mixer).abs())
+        return super().forward(x / self.observer.max_val)
+
+
+def _growing(folder):
+    first, resumed = Loop(2, Growing, adamw), Loop(3, Growing, adamw)
+    first.train([0, 1])
+    first.engine.save_checkpoint(folder)
+    resumed.engine.load_checkpoint(folder)
+    for loop in (first, resumed):
+        loop.train([2])
+    torch.testing.assert_close(*(shardwise.full_state_dict(loop.model) for loop in (first, resumed)))
+
+
+def test_complex_parameters_and_buffers_that_change_size_resume(tmp_path):
+    run_ranks(2, _growing, tmp_path)

@@ -2,20 +2,22 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.stored import Checkpoint, StoredTensor, some_of
-from shardwise.checkpoint.training_state import TrainingState
+from shardwise.checkpoint.training_state import TrainingState, plain_name
 from shardwise.errors import CheckpointError
 from shardwise.offload.disk import evict
 from shardwise.precision.rounding import adopt_edits
 from shardwise.sharding.parameter import ShardedParameter
 from shardwise.state.gathered import GatheredParameters
+from shardwise.torch_internals import loads_its_own_way
 
 logger = logging.getLogger(__name__)
 
@@ -51,17 +53,34 @@ def plan_model(
     own_buffers, extras = checkpoint.record("buffers", rank) or {}, checkpoint.record("extra_state", rank) or {}
     # To DeepSpeed's files, extra state that is a tensor looks like a weight.
     extras |= {key: checkpoint.weights[key].read() for key in training.extras if key in checkpoint.weights}
-    _require_same_model(training, checkpoint, names, extras, strict=strict)
+    resized = _resized_buffers(training, checkpoint, own_buffers)
+    _require_same_model(training, checkpoint, names, extras, resized, strict=strict)
     for parameter, name in names.items():
         checkpoint.weights[name].check(parameter.state_cut().own.start, parameter.master().numel())
         yield functools.partial(_read_parameter, parameter, checkpoint.weights[name])
     for name, buffer in training.buffers.items():
-        if name in own_buffers:
-            yield functools.partial(buffer.copy_, own_buffers[name])
-        elif (name := checkpoint.ties.get(name, name)) in checkpoint.weights:
-            yield functools.partial(buffer.copy_, checkpoint.weights[name].read())
+        stored = checkpoint.weights.get(checkpoint.ties.get(name, name))
+        if (value := own_buffers[name] if name in own_buffers else stored and stored.read()) is None:
+            continue
+        if name in resized:
+            yield functools.partial(resized[name].load_state_dict, {name.rpartition(".")[2]: value}, strict=False)
+        else:
+            yield functools.partial(buffer.copy_, value)
     if extras := {key: value for key, value in extras.items() if key in training.extras}:
         yield functools.partial(training.module.load_state_dict, extras, strict=False)
+
+
+def _resized_buffers(
+    training: TrainingState, checkpoint: Checkpoint, own: dict[str, torch.Tensor]
+) -> dict[str, nn.Module]:
+    """Those that were saved in another shape, each with a module that can load it, such as a quantiser's observer."""
+    modules = {plain_name(f"{path}.").rstrip("."): module for path, module in training.module.named_modules()}
+    resized = {}
+    for name, buffer in training.buffers.items():
+        stored, module = own.get(name, checkpoint.weights.get(name)), modules.get(name.rpartition(".")[0])
+        if stored is not None and stored.shape != buffer.shape and module is not None and loads_its_own_way(module):
+            resized[name] = module
+    return resized
 
 
 def call_custom_loader(training: TrainingState, checkpoint: Checkpoint, loader: Callable[..., Any]) -> None:
@@ -85,6 +104,7 @@ def _require_same_model(
     checkpoint: Checkpoint,
     names: dict[ShardedParameter, str],
     extras: dict[str, Any],
+    resized: Collection[str],
     *,
     strict: bool,
 ) -> None:
@@ -94,7 +114,8 @@ def _require_same_model(
     misfits = [
         f"{name} is {list(stored[name].shape)}, {stored[name].dtype} there and {list(shape)}, {dtype} here"
         for name, (shape, dtype) in here.items()
-        if name in stored and (stored[name].shape != shape or _kind(stored[name].dtype) != _kind(dtype))
+        if name in stored
+        and ((stored[name].shape != shape and name not in resized) or _kind(stored[name].dtype) != _kind(dtype))
     ]
     if misfits:
         raise CheckpointError(f"it is of another model: {some_of(misfits, 3)}")

@@ -144,7 +144,8 @@ def _plan_state(
                     raise CheckpointError(f"the optimizer's {key!r} of {name} cannot be cut into shards; {_FRESH}")
         # The fused step would take moments that are absent for zeros, and quantised ones at face value.
         for key in algorithm.moments_of(group) if state and isinstance(algorithm, Algorithm) else ():
-            if key not in state or not getattr(state[key], "dtype", torch.float32).is_floating_point:
+            dtype = getattr(state.get(key), "dtype", torch.float32)
+            if key not in state or not (dtype.is_floating_point or dtype.is_complex):
                 raise CheckpointError(
                     f"the state of {name} has no {key!r} that {type(training.optimizer).__name__} can use; {_FRESH}"
                 )

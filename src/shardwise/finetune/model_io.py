@@ -24,18 +24,26 @@ _LARGEST_FILE = 2 * 2**30
 
 
 def start_engine(job: Job) -> Engine:
+    model, files = open_model(job)
+    return initialize(model=model, config=job.config, weights=job.weights if files else None)[0]
+
+
+def open_model(job: Job) -> tuple[Any, WeightFiles | None]:
+    """The model on the meta device and the files that hold its values, or else the model whole."""
     config = transformers.AutoConfig.from_pretrained(job.model_files)
+    if job.new_head:  # the config already names the classifier, which would say that the files hold its head
+        config.architectures = None
     torch.manual_seed(job.options.seed)
     model = empty_model(config, job.classes)
     try:
-        missing = WeightFiles(job.weights, model).missing
-        if missing and not job.new_head:  # the files may have it under a name that only transformers knows
-            raise ConfigError(f"{job.weights} has no tensor named {missing[0]}")
+        files = WeightFiles(job.weights, model)
+        if files.missing and not job.new_head:  # the files may have it under a name that only transformers knows
+            raise ConfigError(f"{job.weights} has no tensor named {files.missing[0]}")
     except ConfigError as error:
         if dist.get_rank() == 0:
             logger.warning("each rank loads the whole model before sharding it, because %s", error)
-        return initialize(model=_load_whole(job, config), config=job.config)[0]
-    return initialize(model=model, config=job.config, weights=job.weights)[0]
+        return _load_whole(job, config), None
+    return model, files
 
 
 def _load_whole(job: Job, config: Any) -> Any:
@@ -55,13 +63,18 @@ def _load_whole(job: Job, config: Any) -> Any:
 
 
 def write_weights(engine: Engine, folder: Path, dtype: torch.dtype | None = None) -> None:
-    """The masters, as transformers saves them, in `dtype` or else fp32. All ranks call it, and rank 0 writes."""
+    """The masters, as transformers saves them, in `dtype` or else fp32. All ranks call it."""
     model: Any = engine.module
     state = model.state_dict(keep_vars=True)
     # Of tied names, transformers wants the one that the others point to.
     names = {id(state[name]): name for name in sorted(state, key=lambda name: name not in model.all_tied_weights_keys)}
     tensors = [_pending(name, tensor, dtype) for name, tensor in state.items() if names[id(tensor)] == name]
-    tensors.sort(key=lambda pending: -pending.dtype.itemsize)  # as they are written, since each fetch is collective
+    write_from_all_ranks(engine, tensors, folder)
+
+
+def write_from_all_ranks(engine: Engine, tensors: list[Pending], folder: Path) -> None:
+    """Every rank fetches each tensor, and rank 0 writes it. At stage 3 no file is larger than a rank's share."""
+    tensors = sorted(tensors, key=lambda pending: -pending.dtype.itemsize)  # the order in which they are written
     limit = _LARGEST_FILE
     if engine.zero_optimization_stage() == 3 and engine.world_size > 1:
         limit = min(limit, sum(pending.nbytes for pending in tensors) // engine.world_size)
@@ -73,13 +86,11 @@ def write_weights(engine: Engine, folder: Path, dtype: torch.dtype | None = None
 
 
 def _pending(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> Pending:
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    saved = tensor.dtype
+    is_parameter, saved = isinstance(tensor, torch.nn.Parameter), tensor.dtype
     if tensor.is_floating_point():
         saved = dtype or (torch.promote_types(saved, torch.float32) if is_parameter else saved)
-    return Pending(
-        name,
-        tuple(tensor.shape),
-        saved,
-        lambda: (safe_get_full_fp32_param(tensor) if is_parameter else tensor).to(saved),
-    )
+
+    def fetch() -> torch.Tensor:
+        return (safe_get_full_fp32_param(tensor) if is_parameter else tensor).to(saved)
+
+    return Pending(name, tuple(tensor.shape), saved, fetch)
