@@ -7,7 +7,7 @@ BENCH_VENV ?= .venv-bench
 FRAMEWORKS_VENV ?= .venv-frameworks
 MINDSPORE_VENV ?= .venv-mindspore
 
-.PHONY: env demo test test-frameworks test-mindspore bench lint format
+.PHONY: env demo test test-commands test-frameworks test-mindspore bench lint format
 
 env: $(INSTALLED)
 
@@ -22,8 +22,14 @@ demo: env
 		--data build/demo/train.jsonl --eval-data build/demo/held_out.jsonl \
 		--batch-size 4 --lr 1e-4 --output build/demo/model --overwrite
 
+# These start whole jobs, and would take `make test` past ten minutes.
+COMMAND_TESTS := tests/finetune tests/launch
+
 test: env
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS))
+
+test-commands: env
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(COMMAND_TESTS)
 
 # torch comes first, or pip may fetch another build for a framework. DeepSpeed is built against it.
 $(FRAMEWORKS_VENV)/.installed: pyproject.toml requirements-dev.txt requirements-frameworks.txt

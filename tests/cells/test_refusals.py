@@ -68,7 +68,6 @@ def _jitted_sum(values):
 
 def _misuse():
     cell = Net()
-    cell.layers[0].inner.bias.requires_grad = False
     engine = engine_for(cell, 3)
     with pytest.raises(UsageError, match="forward_backward"):
         engine.backward(plain_loss(engine, 0, 0))
@@ -91,10 +90,6 @@ def _misuse():
     engine.forward_backward(plain_loss, engine, 0, 0)
     engine.step()
     assert engine.was_step_applied()
-    cell.layers[0].inner.bias.requires_grad = True
-    engine.forward_backward(plain_loss, engine, 0, 0)
-    with pytest.raises(UsageError, match=r"layers\.0\.inner\.bias was frozen"):
-        engine.step()
 
 
 def test_misuse_raises_and_leaves_the_engine_usable():

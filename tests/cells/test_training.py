@@ -201,3 +201,19 @@ def _save_with_mindspore(stage, folder):
 def test_mindspore_can_save_and_load_the_weights(tmp_path):
     for result in at_every_stage(_save_with_mindspore, tmp_path)[0]:
         assert_same(result, _expected(ranks=2))
+
+
+def _unfrozen(stage):
+    cell = seeded(Transformer)
+    for weight in (frozen := cell.trainable_params()[::2]):
+        weight.requires_grad = False
+    engine = engine_for(cell, stage)
+    for weight in frozen:
+        weight.requires_grad = True
+    return train(engine)
+
+
+def test_parameters_can_be_unfrozen_after_initialize():
+    for results in at_every_stage(_unfrozen):
+        for result in results:
+            assert_same(result, _expected())

@@ -59,8 +59,11 @@ def plan_model(
         checkpoint.weights[name].check(parameter.state_cut().own.start, parameter.master().numel())
         yield functools.partial(_read_parameter, parameter, checkpoint.weights[name])
     for name, buffer in training.buffers.items():
-        stored = checkpoint.weights.get(checkpoint.ties.get(name, name))
-        if (value := own_buffers[name] if name in own_buffers else stored and stored.read()) is None:
+        if name in own_buffers:
+            value = own_buffers[name]
+        elif saved := checkpoint.weights.get(checkpoint.ties.get(name, name)):
+            value = saved.read()
+        else:
             continue
         if name in resized:
             yield functools.partial(resized[name].load_state_dict, {name.rpartition(".")[2]: value}, strict=False)

@@ -136,7 +136,7 @@ class ShardedOptimizer(OptimizerWrapper):
 
     @torch.no_grad()
     def update(self, *, short: bool = False, joined: bool = False) -> StepStatistics:
-        """Check, clip, update and clear, once all ranks are past a barrier. A `short` window that is empty is no step."""
+        """Check, clip, update and clear, after a barrier. A `short` window that is empty is no step."""
         with self._model.timeline.range("update"):
             self._check_nothing_was_changed_behind_us()
             if joined:  # the ranks that still have data may have unfrozen a parameter

@@ -22,7 +22,7 @@ TIED_TO = "_shardwise_tied_to"
 class Tie:
     """Names the parameter whose memory another would share in a plain process."""
 
-    def __init__(self, tensor: nn.Parameter) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = weakref.ref(tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:

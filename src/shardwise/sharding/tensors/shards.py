@@ -33,7 +33,7 @@ class Shard:
 
     def note_operands(self, operands: Any) -> None:
         """Have the ranks compare the plain tensors and numbers among these, which are being written into it."""
-        values = flatten(operands, (torch.Tensor, int, float, slice))
+        values: list[object] = flatten(operands, (torch.Tensor, int, float, slice))
         self.cut.model.edits.note_operands(self.name, (value for value in values if not hasattr(value, "full_tensor")))
 
     def read(self) -> torch.Tensor:
