@@ -89,6 +89,21 @@ def _hooks(loop):
     return seen, returned
 
 
+def _error_feedback(loop):
+    loop.backward()
+    weight = loop.model.first.weight
+    before = weight.grad.data
+    weight.grad.data = before * (before.abs() > 0.1)
+    residual, own = before - weight.grad.data, torch.zeros_like(weight.grad)
+    own += 1 if loop.is_twin else (dist.get_rank() == 0)
+    if not loop.is_twin:
+        dist.all_reduce(own)
+    old = weight.data
+    weight.data = old * 0.5
+    loop.step()
+    return residual, own, old
+
+
 def _scripts(*scripts):
     for script in scripts:
         assert_like_twin(script)
@@ -100,7 +115,7 @@ def test_gradients_can_be_clipped_edited_replaced_dropped_and_held(world_size):
 
 
 def test_assigned_gradients_chosen_inputs_and_hooks_give_the_plain_result():
-    run_ranks(2, _scripts, _assigning_from_autograd, _choosing_inputs, _hooks)
+    run_ranks(2, _scripts, _assigning_from_autograd, _choosing_inputs, _hooks, _error_feedback)
 
 
 def _hooked_early():
@@ -221,6 +236,24 @@ def _refusals():
         loop.model.first.weight.grad += own
         with pytest.raises(shardwise.RankMismatchError, match=r"different values to first\.weight\.grad.*average"):
             loop.step()
+
+        loop = Loop(layout)
+        loop.backward()
+        loop.model.first.bias.grad.mul_(torch.eye(13)[dist.get_rank()])
+        with pytest.raises(shardwise.RankMismatchError, match=r"different values to first\.bias\.grad"):
+            loop.step()
+    loop = Loop(2)
+    loop.backward()
+    with pytest.raises(
+        shardwise.RankMismatchError, match=r"made from last\.weight\.grad.* must not depend on the rank"
+    ):
+        (loop.model.last.weight.grad * (1 + dist.get_rank())).sum()
+    loop = Loop("fully_shard")
+    with pytest.warns(UserWarning, match="create_graph"):
+        loop.loss(0).backward(create_graph=True)
+    with pytest.raises(shardwise.UsageError, match="keeps no graph"):
+        loop.model.last.weight.grad.norm()
+    loop.step()
 
     loop = Loop(1, make_optimizer=lambda parameters: sgd(list(parameters)[1:]))
     loop.backward()

@@ -21,7 +21,8 @@ def _penalties_and_statistics(loop):
     for batch in range(2):
         loop.backward(loss=loop.loss(batch) + 0.1 * sum(p.norm() + p.square().sum() for p in parameters))
         loop.step()
-    weight = loop.model.first.weight
+    weight, other = loop.model.first.weight, loop.model.last.weight
+    assert weight.data_ptr() == weight.data.data_ptr() != other.data_ptr()  # by which PEFT finds ties
     return sum(p.numel() for p in parameters), weight.std(), weight.max(), (weight > 0).sum(), weight.tolist()
 
 
@@ -178,6 +179,10 @@ def _ties_and_replacements():
         with pytest.raises(shardwise.UsageError, match=r"assigned the memory of blocks\.0\.0\.weight"):
             loop.model.blocks[1][0].weight.data = loop.model.blocks[0][0].weight.data
             loop.train([0])
+        loop = Loop(layout)
+        with pytest.raises(shardwise.UsageError, match=r"last\.bias is sharded as \[1\].* cannot become \[4, 1\]"):
+            loop.model.last.bias.data = torch.zeros(4, 1)
+            loop.backward()
         loop = Loop(layout)
         loop.model.last = nn.Linear(13, 1)
         with pytest.raises(shardwise.UsageError, match=r"last\.weight joined the model after it was sharded"):

@@ -16,7 +16,7 @@ class OptimizerWrapper(OptimizerWithoutHookedStep):
 
     # Looked up each time, because `load_state_dict` replaces them.
     param_groups = property(lambda self: self.optimizer.param_groups)
-    state = property(lambda self: self.optimizer.state)
+    state = property(lambda self: self.optimizer.state, lambda self, state: setattr(self.optimizer, "state", state))
     defaults = property(lambda self: self.optimizer.defaults)
 
     def _note_step(self) -> None:

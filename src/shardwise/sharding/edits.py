@@ -1,14 +1,13 @@
 """Keep the ranks in step when a script writes to weights or gradients, and notice when it has not."""
 
-import zlib
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from shardwise.distributed.coordinator import describe_by_rank
 from shardwise.errors import RankMismatchError
 from shardwise.sharding.parameter import ShardedParameter
+from shardwise.sharding.tensors.checksums import Checksum, checksum
 
 if TYPE_CHECKING:
     from shardwise.sharding.model import ShardedModel
@@ -22,7 +21,7 @@ class Edits:
         """Ranks must still make the same edits, but each may draw its own numbers."""
         self._checksums: dict[int, torch.Tensor] = {}
         """Of gathered weights that were written to, by the parameter's number."""
-        self._operands: dict[str, list[Any]] = {}
+        self._operands: dict[str, list[Checksum]] = {}
         """Checksums of all that was written into each sharded tensor, by its name."""
 
     def begin(self, *, after_barrier: bool = False) -> None:
@@ -35,16 +34,12 @@ class Edits:
     def note_write(self, parameter: ShardedParameter, weights: torch.Tensor) -> None:
         """Each rank keeps only its own range of these, which is right only if all wrote the same."""
         if self._compares and not self.values_may_differ:
-            self._checksums[parameter.number] = _checksum(weights)
+            self._checksums[parameter.number] = checksum(weights)
 
-    def note_operands(self, name: str, operands: Iterable[object]) -> None:
-        """Likewise for the plain tensors and numbers of an operation that changes a sharded tensor."""
-        if self._compares and not self._model.in_optimizer_step:
-            sums = [
-                _checksum(value) if isinstance(value, torch.Tensor) else zlib.crc32(repr(value).encode())
-                for value in (() if self.values_may_differ else operands)
-            ]
-            self._operands.setdefault(name, []).extend([1, *sums])
+    def note_operands(self, name: str, operands: Checksum) -> None:
+        """Likewise for the operands of an operation that changes a sharded tensor."""
+        if self._compares:
+            self._operands.setdefault(name, []).extend([1] if self.values_may_differ else [1, operands])
 
     def have_been_made(self) -> bool:
         """On this rank, since the last `compare`."""
@@ -67,7 +62,7 @@ class Edits:
         numbers = sorted({number for theirs in model.coordinator.share_json(self._suspects()) for number in theirs})
         own = dict(self.fingerprint())
         for parameter in (model.parameters[number] for number in numbers):
-            written = self._checksums.get(parameter.number) if parameter.unit.reshards else _checksum(parameter.tensor)
+            written = self._checksums.get(parameter.number) if parameter.unit.reshards else checksum(parameter.tensor)
             own[parameter.name] = own.get(parameter.name, 0) + (0 if written is None else 1 + int(written))
             if not parameter.unit.reshards:
                 parameter.forget_writes()
@@ -84,16 +79,3 @@ class Edits:
                     "rules out Embedding(max_norm=), and edits inside join once a rank has run out of data. To edit "
                     "on one rank, use GatheredParameters(modifier_rank=)"
                 )
-
-
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """Exact, and computed without waiting for the device."""
-    bits = (
-        tensor.detach()
-        .to_dense()
-        .resolve_conj()
-        .reshape(-1)
-        .contiguous()
-        .view(torch.int16 if tensor.itemsize > 1 else torch.uint8)
-    )
-    return sum((piece.sum(dtype=torch.int64) for piece in bits.split(1 << 22)), bits.new_zeros((), dtype=torch.int64))

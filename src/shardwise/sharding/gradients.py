@@ -22,6 +22,8 @@ class Gradients:
         """The share of them that the update will use, while step hooks look at them."""
         self.overflow_was_edited = False
         """The script has written over scaled values that were not finite, which must still skip the step."""
+        self.lack_their_graph = False
+        """They came from a backward with `create_graph`."""
         self._unscaling: float | None = None
         self._assigned: dict[ShardedParameter, torch.Tensor] = {}
         self._awaiting_hooks: dict[ShardedParameter, torch.Tensor] = {}
@@ -90,6 +92,8 @@ class Gradients:
             value = value.full_tensor()
         elif isinstance(value, ShardedTensor):
             value = value.clone() if getattr(value.shard, "parameter", None) else value
+        if isinstance(value, ShardedTensor):
+            parameter.gradient_shard().note_operands(value)
         self._drop(parameter)
         self._assigned[parameter] = value.detach()  # and read only when it is needed, since it may yet be edited
         driver.gradient_assigned()
@@ -135,7 +139,8 @@ class Gradients:
         self.release()
         for buffer in self._model.buffers:
             buffer.gradients.clear()
-        self._unscaling, self.clipping, self.overflow_was_edited = None, 1.0, False
+        self._unscaling, self.clipping = None, 1.0
+        self.overflow_was_edited = self.lack_their_graph = False
         for table in (self._assigned, self._awaiting_hooks, self._awaiting_post_hooks, self._not_kept):
             table.clear()
 

@@ -1,5 +1,6 @@
 """A model whose parameters live in units, wired to a scheduler."""
 
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -22,7 +23,7 @@ from shardwise.sharding.parameter import ShardedParameter, require_same_kind, sh
 from shardwise.sharding.platform import Platform
 from shardwise.sharding.scheduler import Budgets, Scheduler
 from shardwise.sharding.strangers import Strangers
-from shardwise.sharding.tensors.gathered import GatheredTensor
+from shardwise.sharding.tensors.gathered import GatheredTensor, WholeCopy
 from shardwise.sharding.unit import Unit
 from shardwise.timeline import Timeline
 
@@ -55,6 +56,8 @@ class ShardedModel:
         self.scheduler = Scheduler(budgets, self.executor)
         self.optimizer: Optimizer | None = None
         """An engine's."""
+        self.addressed: deque[WholeCopy] = deque(maxlen=2)
+        """The last whole copies whose addresses the script has asked for."""
         self.in_optimizer_step = False
         self.update_count = 0
         self._ending_backward = False
@@ -100,6 +103,7 @@ class ShardedModel:
 
     def begin_backward(self) -> None:
         self.in_optimizer_step = False  # one may have raised, or have called a closure
+        self.addressed.clear()
         self.gradients.before_backward()
         self.driver.backward_started()
 

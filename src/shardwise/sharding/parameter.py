@@ -54,7 +54,7 @@ class ShardedParameter:
         self._placeholders: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
         self._bound_to: torch.Tensor | None = None
         self._known_version = 0
-        self._aliases: list[tuple[torch.Tensor, int]] = []
+        self._aliases: list[tuple[torch.Tensor, int, weakref.ref[torch.Tensor]]] = []
         self._alias_was_written = False
         self._weights: Callable[[], WeightShard | None] = _nothing
         self._gradient: Callable[[], GradientShard | None] = _nothing
@@ -132,9 +132,12 @@ class ShardedParameter:
         return self.tensor.detach()
 
     def reclaim(self) -> None:
-        """Copy that into the bound view, and bind it again. The script's own views of the old values change too."""
+        """Copy that into the bound view, and bind it again. What the script took from `data` keeps the old values."""
         if (value := self.displaced()) is not None and self._bound_to is not None:
             self.model.refuse_tie(self, value)
+            for alias in (alias for _, _, held in self._aliases if (alias := held()) is not None):
+                if alias.data_ptr() == self._bound_to.data_ptr():
+                    alias.data = alias.clone()
             self._point_at(self._bound_to.copy_(value), unsharded_class)
             self._alias_was_written = True
 
@@ -145,18 +148,18 @@ class ShardedParameter:
         if not alias.is_inference():
             probe = alias.detach()
             probe.data = alias.new_empty(0)  # it keeps the counter, and none of the memory
-            self._aliases.append((probe, internals.version_of(probe)))
+            self._aliases.append((probe, internals.version_of(probe), weakref.ref(alias)))
         return alias
 
     def was_written(self) -> bool:
         """In place, to the full weights, since `forget_writes`."""
         if self._alias_was_written or (self.is_bound and internals.version_of(self.tensor) != self._known_version):
             return True
-        return bool(self._aliases) and any(internals.version_of(probe) != at for probe, at in self._aliases)
+        return bool(self._aliases) and any(internals.version_of(probe) != at for probe, at, _ in self._aliases)
 
     def forget_writes(self) -> None:
         self._known_version, self._alias_was_written = internals.version_of(self.tensor), False
-        self._aliases = [(probe, internals.version_of(probe)) for probe, _ in self._aliases]
+        self._aliases = [(probe, internals.version_of(probe), held) for probe, _, held in self._aliases]
 
     def note_update(self) -> None:
         """As after any in-place update, a graph from before it must refuse to run backward."""
@@ -323,7 +326,10 @@ class ShardedParameter:
             gradient = _AUTOGRAD_GRAD.__get__(self.tensor)
             _AUTOGRAD_GRAD.__set__(self.tensor, None)
         if gradient is not None:
+            if gradient.shape != self.shape:
+                self.displaced()  # which names the resize
             self.receive_gradient(gradient.detach().to_dense())
+            self.model.gradients.lack_their_graph |= gradient.requires_grad
 
 
 _AUTOGRAD_GRAD: Any = torch.Tensor.grad

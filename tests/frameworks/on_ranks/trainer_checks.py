@@ -150,7 +150,7 @@ def test_from_pretrained_at_stage_3_never_holds_the_model_whole(pretrained, fold
 
     def start_gather(unit, *args, **kwargs):
         units.add(unit)
-        held.append(unit.size + sum(other.size for other in units if other.present))
+        held.append(unit.policy.size + sum(other.policy.size for other in units if other.present))
         return gather(unit, *args, **kwargs)
 
     monkeypatch.setattr(Unit, "start_gather", start_gather)

@@ -51,6 +51,9 @@ class WholeCopy:
         assert isinstance(copy, WholeCopy)
         return copy
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # what copies a tensor's attributes gets a snapshot
+
     def is_fresh(self) -> bool:
         return self._stamp == self.shard.stamp()
 
@@ -121,6 +124,9 @@ class GatheredTensor(torch.Tensor):
             for copy in copies if communicates else dict.fromkeys(moved):
                 copy.write_back()
                 copy.shard.note_operands([] if communicates else (args, kwargs))
+            if views and function_name(func) in ("data_ptr", "untyped_storage"):
+                # The address must stay valid, and libraries compare two of them to find ties.
+                views[0][1].shard.cut.model.addressed.append(views[0][1])
             if views and function_name(func) in ("numpy", "__array__"):
                 result.flags.writeable = False  # a write would reach no shard
             only_numbers = not views and all(isinstance(tensor, GatheredTensor) for tensor in tensors)

@@ -9,9 +9,14 @@ import torch
 from shardwise.torch_internals import CAST, schema_of
 
 _aten = torch.ops.aten
+FILLED_ALIKE = {op.default for op in (_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like)}
 _UNTAGGED = {
-    *(op.default for op in (_aten.copy_, _aten.zero_, _aten.zeros_like, _aten.ones_like, _aten.full_like)),
-    *(CAST, _aten.empty_like.default, _aten.fill_.Scalar, _aten.fill_.Tensor, _aten.masked_fill_.Scalar),
+    CAST,
+    _aten.copy_.default,
+    _aten.zero_.default,
+    _aten.fill_.Scalar,
+    _aten.fill_.Tensor,
+    _aten.masked_fill_.Scalar,
 }
 
 

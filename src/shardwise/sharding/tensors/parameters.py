@@ -13,7 +13,7 @@ from shardwise import torch_internals as internals
 from shardwise.errors import UsageError
 from shardwise.sharding.tensors.gathered import GatheredTensor, WholeCopy, whole_result
 from shardwise.sharding.tensors.operands import KIND_CALLS, flatten, function_name, reads_no_values, replace
-from shardwise.sharding.tensors.sharded import ShardedTensor, as_plain
+from shardwise.sharding.tensors.sharded import STATE_MAKERS, ShardedTensor, as_plain
 
 if TYPE_CHECKING:
     from shardwise.sharding.parameter import ShardedParameter
@@ -201,7 +201,7 @@ def _stand_ins(
     if name in _NEED_ONLY_THE_KIND:
         # Optimizer state is sharded from the start. Any other such tensor may be filled differently on each rank.
         for_state = name in _FILLED_ALIKE and not computing and _handle(tensors[0]).shows_masters
-        if not (for_state and (stepping or internals.called_from("torch.optim", "torch.distributed.checkpoint"))):
+        if not (for_state and (stepping or internals.called_from(*STATE_MAKERS))):
             return {key: p.placeholder(computing=key in computing) for key, p in parameters.items()}
         stepping = True
     targets = _targets(name, args, kwargs)

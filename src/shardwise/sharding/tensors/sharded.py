@@ -16,13 +16,15 @@ from shardwise import torch_internals as internals
 from shardwise.errors import UsageError
 from shardwise.sharding.tensors.gathered import whole_result
 from shardwise.sharding.tensors.operands import flatten, replace
-from shardwise.sharding.tensors.operators import is_elementwise, written_by
-from shardwise.sharding.tensors.shards import Shard
+from shardwise.sharding.tensors.operators import FILLED_ALIKE, is_elementwise, written_by
+from shardwise.sharding.tensors.shards import GradientShard, Shard
 
 _aten = torch.ops.aten
 _NORM = _aten.linalg_vector_norm.default
 # Each gives the right result when it is applied again to the partial results.
 _REDUCTIONS = {op.default for op in (_aten.sum, _aten.max, _aten.min, _aten.any, _aten.all)} | {_NORM}
+STATE_MAKERS = ("torch.optim", "torch.distributed.checkpoint")
+"""They make optimizer state and gradients outside any step."""
 
 
 class ShardedTensor(torch.Tensor):
@@ -65,7 +67,16 @@ class ShardedTensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise UsageError(f"{self.shard.name} is sharded, so its shape and dtype cannot change")
-        if value is not self:
+        if isinstance(value, ShardedTensor) and value.shard is self.shard and value.geometry is self.geometry is None:
+            return  # as after `data *= 2`
+        if self.geometry is not None:
+            raise UsageError(f"the data of a view of {self.shard.name} cannot be assigned; use copy_")
+        # Other views keep the old values.
+        if isinstance(self.shard, GradientShard) and (parameter := self.shard.parameter):
+            parameter.tensor.grad = value
+            self.shard = parameter.gradient_shard()
+        else:
+            self.shard = Shard(self.shard.name, self.shard.cut, torch.empty_like(self.shard.read()))
             self.detach().copy_(value.detach())
 
     def data_ptr(self) -> int:
@@ -113,6 +124,8 @@ def as_plain(value: torch.Tensor) -> torch.Tensor:
 def _rule_for(func: Any) -> Callable[[Any, Sequence[Any], dict[str, Any]], Any]:
     if func.is_view:
         return _view
+    if func in FILLED_ALIKE:
+        return _filled_alike
     if func in _REDUCTIONS or func is internals.FOREACH_NORM:
         return _reduce
     if is_elementwise(func) or internals.is_elementwise_on_lists(func):
@@ -122,6 +135,14 @@ def _rule_for(func: Any) -> Callable[[Any, Sequence[Any], dict[str, Any]], Any]:
 
 def _refuse(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     raise UsageError(f"{func} would change the shape or memory of a sharded tensor in place; use its out-of-place form")
+
+
+def _filled_alike(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Optimizer state is sharded from the start. A script may fill such a tensor differently on each rank."""
+    like = args[0]
+    if like.shard.cut.model.in_optimizer_step or internals.called_from(*STATE_MAKERS):
+        return _elementwise(func, args, kwargs)
+    return func(torch.empty((), dtype=like.dtype, device=like.device).expand(like.shape), *args[1:], **kwargs)
 
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -179,7 +200,10 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _share_overflow(next(filter(None, leads)), args[1])
     if written:
         return None if result is None else [*args, *kwargs.values()][written[0]]
-    results = [_sharded_like(lead, part) for lead, part in zip(leads, result if on_lists else [result], strict=True)]
+    parts = zip(leads, rows, result if on_lists else [result], strict=True)
+    results = [
+        part if lead is None else ShardedTensor.of(lead.derive(part, [shared, row])) for lead, row, part in parts
+    ]
     return results if on_lists else results[0]
 
 
@@ -222,10 +246,6 @@ def _local(value: Any, lead: Shard, is_changed: bool, opened: list[tuple[Shard, 
     return value
 
 
-def _sharded_like(lead: Shard | None, local: torch.Tensor) -> torch.Tensor:
-    return local if lead is None else ShardedTensor.of(Shard(lead.name, lead.cut, local))
-
-
 def _share_overflow(lead: Shard, found: torch.Tensor) -> None:
     lead.barrier("GradScaler's check")
     if not lead.cut.is_whole:
@@ -261,9 +281,9 @@ def _combine(func: Any, tensors: Sequence[torch.Tensor], args: Sequence[Any], kw
             func(part if len(part := shard.read()) else part.new_ones(1), *args, **kwargs) for _, shard in members
         ]
         first, model = members[0][1], members[0][1].cut.model
+        action = f"{func.overloadpacket.__name__}{tuple(args) or ''}"
         first.barrier(
-            f"{func.overloadpacket.__name__}{tuple(args) or ''}"
-            + f" of {len(members)} tensors, first" * (len(members) > 1)
+            action + f" of {len(members)} tensors, first" * (len(members) > 1), [shard for _, shard in members]
         )
         table = model.coordinator.share(torch.stack([value.double().cpu() for value in partial]))
         for column, (place, shard) in enumerate(members):

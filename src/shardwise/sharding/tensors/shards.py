@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,11 +10,13 @@ import torch
 from shardwise.errors import UsageError
 from shardwise.offload.disk import evict
 from shardwise.sharding.cut import Cut
-from shardwise.sharding.tensors.operands import flatten
+from shardwise.sharding.tensors.checksums import Checksum, checksum_of_operands
 from shardwise.torch_internals import version_of
 
 if TYPE_CHECKING:
     from shardwise.sharding.parameter import ShardedParameter
+
+_DERIVED = "a tensor made from "
 
 
 class Shard:
@@ -24,6 +27,8 @@ class Shard:
         self.cut = cut
         self.dtype, self.device = local.dtype, local.device
         self.local = local
+        self.history: Checksum = 0
+        """Of the plain operands that went into it. Shards that differ in this are not parts of one tensor."""
         self._writes = 0
 
     @functools.cached_property
@@ -32,9 +37,20 @@ class Shard:
         return weakref.WeakValueDictionary()
 
     def note_operands(self, operands: Any) -> None:
-        """Have the ranks compare the plain tensors and numbers among these, which are being written into it."""
-        values: list[object] = flatten(operands, (torch.Tensor, int, float, slice))
-        self.cut.model.edits.note_operands(self.name, (value for value in values if not hasattr(value, "full_tensor")))
+        """Have the ranks compare these, which are being written into it."""
+        model = self.cut.model
+        if model.coordinator.size > 1 and not model.in_optimizer_step:
+            own = checksum_of_operands(operands)
+            model.edits.note_operands(self.name, own)
+            if type(self) is Shard:
+                self.history = self.history + own
+
+    def derive(self, local: torch.Tensor, operands: Any) -> "Shard":
+        """The shard of an elementwise result."""
+        made = Shard(self.name if self.name.startswith(_DERIVED) else _DERIVED + self.name, self.cut, local)
+        if not self.cut.model.in_optimizer_step:
+            made.history = checksum_of_operands(operands)
+        return made
 
     def read(self) -> torch.Tensor:
         """The elements, flat."""
@@ -51,10 +67,10 @@ class Shard:
         """Changes whenever the elements do."""
         return self._writes, self.cut.model.update_count
 
-    def barrier(self, action: str) -> None:
+    def barrier(self, action: str, history: Sequence["Shard"] = ()) -> None:
         """Before ranks combine their elements."""
         if not self.cut.is_whole:
-            self.cut.model.barrier(f"{action} of {self.name}, which needs every rank's part of it")
+            self.cut.model.barrier(f"{action} of {self.name}{_made_with(history or [self])} (compute it on all ranks)")
 
     def gather(self) -> torch.Tensor:
         """The whole tensor, which may share this one's memory. All ranks call it."""
@@ -67,6 +83,11 @@ class Shard:
     def write(self, whole: torch.Tensor) -> None:
         local = self.open()
         self.commit(local.copy_(self.cut.part_of(whole)))
+
+
+def _made_with(shards: Sequence[Shard]) -> str:
+    total = sum(int(shard.history) for shard in shards) % (1 << 32)
+    return f", with operands {total:x} that must not depend on the rank" if total else ""
 
 
 class _ParameterShard(Shard):
@@ -148,6 +169,11 @@ class GradientShard(_ParameterShard):
             raise UsageError(self._problem)
         if self.parameter is None:
             return super().read()
+        if self.parameter.model.gradients.lack_their_graph and torch.is_grad_enabled():
+            raise UsageError(
+                f"{self.name} is averaged over the ranks, and keeps no graph from backward(create_graph=True); "
+                "use torch.autograd.grad to differentiate a gradient, or read this one under no_grad"
+            )
         factor, stored = self.parameter.model.gradients.settle(), self._stored()
         return stored.to(self.dtype) if factor == 1 else stored.to(self.dtype) * factor
 
@@ -169,7 +195,8 @@ class GradientShard(_ParameterShard):
         if self._problem:
             self.parameter = None
         else:
-            super().release()
+            with torch.no_grad():
+                super().release()
 
     def _stored(self) -> torch.Tensor:
         assert self.parameter
