@@ -1,7 +1,9 @@
 """Any optimizer runs as itself on parameters under `fully_shard`. These hooks keep its state sharded meanwhile."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +14,17 @@ from shardwise.composable.registration import let_go_of_all
 from shardwise.composable.state_dicts import entry_for
 from shardwise.distributed.coordinator import digest
 from shardwise.optim import groups
-from shardwise.optim.hooks import own_hook
+from shardwise.optim.hooks import has_step_hooks, own_hook
+from shardwise.optim.own_step import only
+from shardwise.optim.requirements import is_elementwise
+from shardwise.optim.rows import ShardRow, masters_in_place
 from shardwise.optim.state import SCALAR_STATE, StateLayout, gather_in_state_dicts
-from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
+from shardwise.platforms.pytorch.methods import WrappedMethod
+from shardwise.sharding.parameter import ShardedParameter, note_update, sharded_parameter
 from shardwise.sharding.tensors.sharded import ShardedTensor
+from shardwise.torch_internals import TRACKED_BY_SCHEDULER, note_step
 
+_ROWS = "_shardwise_rows"
 _LISTED_ORDER = "_shardwise_listed_order"
 
 
@@ -28,8 +36,42 @@ def follow_optimizers() -> None:
 
 
 def adopt(optimizer: Optimizer) -> None:
-    """Make its state dicts whole from now on."""
+    """Make its state dicts whole from now on, and an elementwise one's later steps run straight on the shards."""
     gather_in_state_dicts(optimizer, lambda tensor: entry_for(tensor.shard))
+    if _ROWS not in vars(optimizer):
+        vars(optimizer)[_ROWS] = {}
+        if is_elementwise(optimizer):
+            WrappedMethod(optimizer, "step", functools.partial(_step_on_shards, optimizer))
+            setattr(optimizer.step, TRACKED_BY_SCHEDULER, True)
+
+
+def _step_on_shards(
+    optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The same result as on sharded tensors, without a call into Python for each operation."""
+    note_step(optimizer)
+    parameters = _parameters(optimizer)
+    if any(map(callable, (*args, *kwargs.values()))) or has_step_hooks([optimizer]) or not parameters:
+        return step(*args, **kwargs)  # a closure or a hook must see the whole parameters
+    _agree_to_step(optimizer, parameters)
+    known: dict[ShardedParameter, ShardRow] = vars(optimizer)[_ROWS]
+    for parameter in parameters:
+        if parameter.trainable and parameter not in known:
+            known[parameter] = ShardRow.of(StateLayout(parameter), 0)
+    rows = [known[parameter] for parameter in parameters if parameter.has_gradient]
+    try:
+        for row in rows:
+            row.master.grad = row.parameter.gradient()
+        with masters_in_place([optimizer], rows), contextlib.ExitStack() as stack:
+            for group in optimizer.param_groups:  # the other sharded parameters have no gradients
+                stack.enter_context(only({t for t in group["params"] if not sharded_parameter(t)}, group))
+            return step(*args, **kwargs)
+    finally:
+        for row in rows:
+            row.master.grad = None
+        note_update([row.parameter for row in rows])
+        for model in {row.parameter.model for row in rows}:
+            model.update_count += 1
 
 
 def _parameters(optimizer: Optimizer) -> list[ShardedParameter]:
@@ -37,13 +79,10 @@ def _parameters(optimizer: Optimizer) -> list[ShardedParameter]:
     return [parameter for parameter in handles if parameter and parameter.shows_masters]
 
 
-@own_hook
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if not (parameters := sorted(_parameters(optimizer), key=_place)):
-        return
-    adopt(optimizer)
-    order = groups.group_order(optimizer)
-    with_gradients = [parameter.number for parameter in parameters if parameter.tensor.grad is not None]
+def _agree_to_step(optimizer: Optimizer, parameters: list[ShardedParameter]) -> None:
+    """Afterwards the gradients are averaged, the state is sharded, and no rank still reads the old weights."""
+    parameters, order = sorted(parameters, key=_place), groups.group_order(optimizer)
+    with_gradients = [parameter.number for parameter in parameters if parameter.model.gradients.has(parameter)]
     models = dict.fromkeys(parameter.model for parameter in parameters)
     edited = any(model.edits.have_been_made() for model in models)
     settings = digest([groups.membership(optimizer, order), groups.options(optimizer, order), with_gradients, edited])
@@ -57,7 +96,17 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     _shard_state(optimizer, parameters)
     for model in models:
         model.edits.begin(after_barrier=True)
-        model.in_optimizer_step = True
+
+
+@own_hook
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if not (parameters := sorted(_parameters(optimizer), key=_place)):
+        return
+    adopt(optimizer)
+    _agree_to_step(optimizer, parameters)
+    order = groups.group_order(optimizer)
+    for parameter in parameters:
+        parameter.model.in_optimizer_step = True
     for parameter in parameters:  # torch's multi-tensor steps compare dtypes and devices below Python
         parameter.show(as_visible=True)
     # An optimizer that gathers must meet the parameters in the same order on all ranks.

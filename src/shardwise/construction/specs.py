@@ -31,6 +31,7 @@ def specs_for(
     }
     remaining = offload.ratio * sum(tensor.numel() for tensor in trained)
     specs: dict[torch.Tensor, ParameterSpec] = {}
+    storages: dict[Storage, Storage] = {}
     for tensor in model.parameters():
         reshards = (
             placement.reshards and tensor.numel() > zero.stage3_param_persistence_threshold and tensor not in scripted
@@ -40,7 +41,6 @@ def specs_for(
             stores = offload.weights if reshards else offload.on_device, offload.state
             remaining -= tensor.numel() * (tensor in trained)
         dtypes = precision.dtypes_for(tensor.dtype, in_fp32=id(tensor) in kept.parameters)
-        specs[tensor] = ParameterSpec(
-            tuple(tensor.shape), Storage(placement if reshards else resident, dtypes, *stores)
-        )
+        storage = Storage(placement if reshards else resident, dtypes, *stores)
+        specs[tensor] = ParameterSpec(tuple(tensor.shape), storages.setdefault(storage, storage))
     return specs

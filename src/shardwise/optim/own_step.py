@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +13,7 @@ from shardwise.offload.disk import evict
 from shardwise.optim.bitsandbytes import overrides_by_position
 from shardwise.optim.hooks import has_step_hooks
 from shardwise.optim.masters import optimizers_in
-from shardwise.optim.rules import Fused, keep_state_in_store
+from shardwise.optim.rules import Fused, Row, keep_state_in_store
 from shardwise.precision.rounding import adopt_edits
 
 T = TypeVar("T")
@@ -71,7 +70,7 @@ class OwnStep:
             # Some optimizers treat a missing gradient as zero, so they must not see the other parameters at all.
             masters = {row.master for row, _ in batch}
             for group in self._optimizer.param_groups:
-                stack.enter_context(_only(masters, group))
+                stack.enter_context(only(masters, group))
             for optimizer in self._optimizers:
                 stack.enter_context(overrides_by_position(optimizer))
                 if not counts:
@@ -101,15 +100,15 @@ class FusedStep(OwnStep):
 
     def _step(self, batch: Batch) -> None:
         def step(_: Optimizer) -> None:
-            rows = [replace(row, low_precision=None) for row, _ in batch if row.master.grad is not None]
-            self._fused.apply([(row, row.master.grad.contiguous()) for row in rows], 1.0)
+            rows = [Row(row.master, row.group, None, row.store) for row, _ in batch]
+            self._fused.apply([(row, g.contiguous()) for row in rows if (g := row.master.grad) is not None], 1.0)
 
         Optimizer.profile_hook_step(step)(self._optimizer)
 
 
 @contextmanager
-def _only(masters: set[torch.Tensor], group: dict[str, Any]) -> Iterator[None]:
-    """In place, because inner optimizers share the lists."""
+def only(masters: set[torch.Tensor], group: dict[str, Any]) -> Iterator[None]:
+    """Leave only these in the group. In place, because inner optimizers share the lists."""
     places = [place for place, master in enumerate(group["params"]) if master in masters]
     lists = [(group[key], list(group[key])) for key in ("params", "param_names") if key in group]
     for shown, whole in lists:

@@ -14,6 +14,7 @@ from shardwise.offload.stores import Store
 from shardwise.optim.algorithms import Algorithm, Scalars
 from shardwise.optim.kernels import cpu, foreach, formats
 from shardwise.optim.mapping import algorithm_of
+from shardwise.sharding.tensors.sharded import ShardedTensor
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,19 @@ class Row:
     """The weights that the model computes with, if they are not the masters themselves."""
     store: Store
     """Where its optimizer state belongs."""
+
+    @property
+    def key(self) -> torch.Tensor:
+        """What its state stands under between updates."""
+        return self.master
+
+    def stored(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """This rank's part of an entry of that state."""
+        return value
+
+    def visible(self, name: str, stored: torch.Tensor) -> torch.Tensor:
+        """The reverse."""
+        return stored
 
 
 class Rule(Protocol):
@@ -95,19 +109,25 @@ class Fused:
                 kernels.update(alike)
 
     def _job(self, row: Row, gradient: torch.Tensor, factor: float) -> tuple[Scalars, Operands]:
-        group, state = self._optimizer.param_groups[row.group], self._optimizer.state[row.master]
+        group, state = self._optimizer.param_groups[row.group], self._optimizer.state[row.key]
         names = self._algorithm.moments_of(group)
         # Without a counter, it only matters whether this is the first update.
         step = int(state.get("step", any(state.get(name) is not None for name in names))) + 1
         if self._algorithm.step_kept_as:
             state["step"] = step if self._algorithm.step_kept_as == "int" else torch.tensor(float(step), device="cpu")
-        for name in names:
-            if state.get(name) is None:
-                state[name] = row.store.zeros(row.master.numel(), self._moments).view(row.master.shape)
-                if start := group.get("initial_accumulator_value"):
-                    evict(state[name].fill_(start))
-            else:
-                state[name] = row.store.take_in(state[name].contiguous())
-        moments = [state[name] for name in names] + [None] * (2 - len(names))
+        moments = [self._moment(row, state, name, group) for name in names] + [None] * (2 - len(names))
         operands = [row.master.detach(), row.low_precision, gradient, *moments]
-        return self._algorithm.scalars(group, step, factor), [None if t is None else t.view(-1) for t in operands]
+        return self._algorithm.scalars(group, step, factor), [
+            t if t is None or t.dim() == 1 else t.view(-1) for t in operands
+        ]
+
+    def _moment(self, row: Row, state: dict[str, Any], name: str, group: dict[str, Any]) -> torch.Tensor:
+        if (value := state.get(name)) is None:
+            moment = row.store.zeros(row.master.numel(), self._moments).view(row.master.shape)
+            if start := group.get("initial_accumulator_value"):
+                evict(moment.fill_(start))
+        else:
+            moment = row.store.take_in(row.stored(name, value).contiguous())
+        if value is None or (value.shard.local if isinstance(value, ShardedTensor) else value) is not moment:
+            state[name] = row.visible(name, moment)
+        return moment

@@ -13,14 +13,15 @@ from shardwise.errors import NonFiniteGradientsError, RankMismatchError, Shardwi
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim import hooks
 from shardwise.optim.clipping import clip_coefficient, sum_of_squares
+from shardwise.optim.rows import ShardRow
 from shardwise.optim.schedules import set_rate
 from shardwise.optim.shards import OptimizerShards
-from shardwise.optim.whole import ShardRow, WholeStep
 from shardwise.optim.window import StepStatistics, Window, gather_statistics
 from shardwise.optim.wrapper import OptimizerWrapper
 from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.sharding.model import ShardedModel
+from shardwise.sharding.parameter import note_update
 from shardwise.torch_internals import TRACKED_BY_SCHEDULER
 
 STEP, FLUSH = "step", "flush"
@@ -186,15 +187,13 @@ class ShardedOptimizer(OptimizerWrapper):
         else:
             model.gradients.release()
         model.scheduler.release_idle()
-        with shards.in_place(), hooks.hooks_silenced(shards.optimizers):
-            rows = [(row, gradient.clone() if hooked else gradient) for row, gradient in self._with_gradients()]
-            with model.coordinator.counted_on():
-                shards.rule.apply(rows, unscaling * clipping)
-        if isinstance(shards.rule, WholeStep):
-            shards.share_outlines()
+        rows = (
+            [(row, gradient.clone()) for row, gradient in self._with_gradients()] if hooked else self._with_gradients()
+        )
+        with hooks.hooks_silenced(shards.optimizers), model.coordinator.counted_on():
+            shards.apply(rows, unscaling * clipping)
         model.publish()
-        for row in shards.rows:
-            row.parameter.note_update()
+        note_update([row.parameter for row in shards.rows])
         if hooked:
             hooks.run_post_hooks(shards.optimizers)
 

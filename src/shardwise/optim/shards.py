@@ -1,22 +1,23 @@
 """The script's optimizer, turned to this rank's masters for the length of an update."""
 
 import contextlib
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from shardwise.distributed.coordinator import digest
 from shardwise.errors import UsageError
 from shardwise.optim import groups
-from shardwise.optim.masters import in_master_dtype, introduce, optimizers_in, substitute
+from shardwise.optim.masters import in_master_dtype, introduce, optimizers_in
 from shardwise.optim.own_step import FusedStep
+from shardwise.optim.rows import ShardRow, masters_in_place
 from shardwise.optim.rules import Rule, keep_state_in_store
 from shardwise.optim.state import StateLayout, gather_in_state_dicts, share_outlines
-from shardwise.optim.whole import ShardRow, WholeStep, choose_owner, row_for
+from shardwise.optim.whole import WholeStep, choose_owner
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 
@@ -87,36 +88,25 @@ class OptimizerShards:
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         """Inside, masters stand in the groups, and the state is this rank's."""
-        rows = [(row, self._layouts[row.parameter]) for row in self.rows]
-        elsewhere = [
-            (each, row.parameter.tensor, state)
-            for row, layout in rows
-            for each in (self.optimizers if layout.is_elsewhere else ())
-            if (state := each.state.get(row.parameter.tensor))
-        ]
-        # Kept only where the update is in place, since it would otherwise keep the old state alive beside the new.
-        earlier = self._optimizer.state if isinstance(self.rule, FusedStep) else {}
-        back = [
-            functools.partial(layout.to_visible, earlier=dict(earlier.get(row.parameter.tensor, ())))
-            for row, layout in rows
-        ]
-        substitute(self.optimizers, ((row.parameter.tensor, row.master, layout.to_local) for row, layout in rows))
         self.are_in_place = True
         try:
-            yield
+            with masters_in_place(self.optimizers, self.rows):
+                yield
         finally:
             self.are_in_place = False
-            substitute(
-                self.optimizers,
-                ((row.master, row.parameter.tensor, undo) for row, undo in zip(self.rows, back, strict=True)),
-            )
-            for each, tensor, state in elsewhere:
-                each.state[tensor] = state
+
+    def apply(self, rows: list[tuple[ShardRow, torch.Tensor]], gradient_factor: float) -> None:
+        """Update these rows with their gradients. Collective."""
+        # The fused kernels find this rank's part of the state by themselves.
+        with contextlib.nullcontext() if isinstance(self.rule, FusedStep) else self.in_place():
+            self.rule.apply(rows, gradient_factor)
+        if isinstance(self.rule, WholeStep):
+            self.share_outlines()
 
     def share_outlines(self) -> None:
         """After state has changed on the ranks that store it. All ranks must be here."""
         for each in {id(each.state): each for each in self.optimizers}.values():
-            share_outlines(each, (self._layouts[row.parameter] for row in self.rows))
+            share_outlines(each, (row.layout for row in self.rows))
 
     def load_state_dict(self, load: Callable[..., None], state_dict: dict[str, Any], **options: Any) -> None:
         """Load whole state, or what this rank's `state_dict` held when that gave shards. All ranks call it."""
@@ -171,7 +161,7 @@ class OptimizerShards:
             owner = choose_owner(parameter, self._burden) if isinstance(self.rule, WholeStep) else None
             self._layouts[parameter] = StateLayout(parameter, owner)
         self.rows = [
-            row_for(parameter, self._group_of[parameter], layout.owner, masters.get(parameter))
+            ShardRow.of(layout, self._group_of[parameter], masters.get(parameter))
             for parameter, layout in self._layouts.items()
             if parameter in self._group_of
         ]

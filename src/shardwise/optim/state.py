@@ -41,14 +41,12 @@ class StateLayout:
             local = {key: replace(value, torch.Tensor, self._owners) for key, value in state.items()}
             return {} if self.is_elsewhere else local
         return {
-            key: self._part(key, value) if isinstance(value, torch.Tensor) else value for key, value in state.items()
+            key: self.part(key, value) if isinstance(value, torch.Tensor) else value for key, value in state.items()
         }
 
-    def to_visible(self, state: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The reverse: what the script finds in `optimizer.state`. Tensors of an `earlier` such state are reused."""
-        if self.cut.is_whole:
-            return dict(state)
-        return {key: self._visible(key, value, earlier and earlier.get(key)) for key, value in state.items()}
+    def to_visible(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The reverse: what the script finds in `optimizer.state`."""
+        return {key: self.visible(key, value) for key, value in state.items()}
 
     def outline(self, state: Mapping[str, Any]) -> Any:
         """Local state without the values of its arrays, for JSON."""
@@ -66,9 +64,10 @@ class StateLayout:
     def _name(self, key: str) -> str:
         return f"{key} of {self.parameter.name}"
 
-    def _visible(self, key: str, value: Any, earlier: Any) -> Any:
-        if isinstance(earlier, ShardedTensor) and earlier.shard.local is value:
-            return earlier
+    def visible(self, key: str, value: Any) -> Any:
+        """One entry of `to_visible`."""
+        if self.cut.is_whole:
+            return value
         if self.owner is not None:
             return replace(value, torch.Tensor, lambda tensor: self._owned(key, tensor))
         if isinstance(value, torch.Tensor) and value.shape == self.shape and key not in SCALAR_STATE:
@@ -89,7 +88,8 @@ class StateLayout:
             return local if self.is_elsewhere or local.shape == tensor.shape else local.view(tensor.shape)
         return as_plain(tensor) if hasattr(tensor, "full_tensor") else tensor
 
-    def _part(self, key: str, value: torch.Tensor) -> torch.Tensor:
+    def part(self, key: str, value: torch.Tensor) -> torch.Tensor:
+        """One entry of `to_local`, where there is no owner."""
         if _is_plain_shard(value) and (value.shard.cut is self.cut or value.shard.cut == self.cut):
             local: torch.Tensor = value.shard.local
             return local if local.shape == self.shape else local.view(self.shape)

@@ -7,7 +7,6 @@ parts for the update, and sends them back. A parameter that lies within one rank
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -15,23 +14,10 @@ from torch.optim import Optimizer
 
 from shardwise.distributed.transports import Message, finish
 from shardwise.optim.own_step import OwnStep
-from shardwise.optim.rules import Row
+from shardwise.optim.rows import ShardRow, stand_in
 from shardwise.sharding.parameter import ShardedParameter
 
 _BATCH_PER_RANK = 1 << 24
-
-
-@dataclass(frozen=True, eq=False)
-class ShardRow(Row):
-    parameter: ShardedParameter
-    owner: int | None = None
-    """Set if `master` stands for the whole parameter: it has its shape on this rank, and is empty on the others."""
-
-
-def row_for(parameter: ShardedParameter, group: int, owner: int | None, master: torch.Tensor | None = None) -> ShardRow:
-    if master is None:
-        master = torch.nn.Parameter(parameter.master().data if owner is None else stand_in(parameter, owner))
-    return ShardRow(master, group, parameter.low_precision(), parameter.spec.storage.state_store, parameter, owner)
 
 
 def choose_owner(parameter: ShardedParameter, burden: Counter[int]) -> int:
@@ -39,11 +25,6 @@ def choose_owner(parameter: ShardedParameter, burden: Counter[int]) -> int:
     owner = min(sorted(parameter.state_cut().parts()), key=burden.__getitem__, default=dist.get_rank())
     burden[owner] += math.prod(parameter.shape)
     return owner
-
-
-def stand_in(parameter: ShardedParameter, owner: int) -> torch.Tensor:
-    """What the optimizer holds between updates. It takes no memory."""
-    return parameter.master().new_zeros(()).expand(parameter.shape if owner == dist.get_rank() else (0,))
 
 
 class WholeStep(OwnStep):
@@ -72,7 +53,7 @@ class WholeStep(OwnStep):
             row.master.data = stand_in(row.parameter, dist.get_rank())
 
     def _whole(self, row: ShardRow, part: torch.Tensor) -> torch.Tensor | None:
-        if row.owner != dist.get_rank():
+        if row.layout.owner != dist.get_rank():
             return None
         return part if part.numel() == self._size(row) else part.new_empty(self._size(row))
 
@@ -87,8 +68,8 @@ class WholeStep(OwnStep):
 
         for row, whole, part in tensors:
             if whole is None and part.numel():
-                assert row.owner is not None
-                post(part, row.owner, send=inward)
+                assert row.layout.owner is not None
+                post(part, row.layout.owner, send=inward)
             elif whole is not None and whole is not part:
                 for rank, place in row.parameter.state_cut().parts().items():
                     if rank == dist.get_rank():

@@ -59,7 +59,8 @@ class FlatGradients:
         if self._local is None and factor == 1 and self._can_be_sent_as_it_is(gradient):
             self._local, self._local_is_borrowed = gradient.view(-1), True
         else:
-            target = self._writable_local()[self._places[index]].view(gradient.shape)
+            target = self._writable_local()[self._places[index]]
+            target = target if target.shape == gradient.shape else target.view(gradient.shape)
             if index in self._in_local:
                 target.add_(gradient, alpha=factor)
             else:

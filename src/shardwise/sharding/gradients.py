@@ -24,6 +24,8 @@ class Gradients:
         """The script has written over scaled values that were not finite, which must still skip the step."""
         self.lack_their_graph = False
         """They came from a backward with `create_graph`."""
+        self.shown: set[ShardedParameter] = set()
+        """Those whose gradients the script may hold."""
         self._unscaling: float | None = None
         self._assigned: dict[ShardedParameter, torch.Tensor] = {}
         self._awaiting_hooks: dict[ShardedParameter, torch.Tensor] = {}
@@ -60,15 +62,16 @@ class Gradients:
         """Backward gave it a gradient when nothing was training it."""
         return parameter in self._not_kept
 
-    def get(self, parameter: ShardedParameter) -> torch.Tensor | None:
-        """Its `grad`. Only using the values may communicate."""
-        if (
+    def has(self, parameter: ShardedParameter) -> bool:
+        return (
             parameter.has_gradient
             or parameter in self._assigned
             or (parameter in self._not_kept and not parameter.trainable)
-        ):
-            return ShardedTensor.of(parameter.gradient_shard())
-        return None
+        )
+
+    def get(self, parameter: ShardedParameter) -> torch.Tensor | None:
+        """Its `grad`. Only using the values may communicate."""
+        return ShardedTensor.of(parameter.gradient_shard()) if self.has(parameter) else None
 
     def set(self, parameter: ShardedParameter, value: torch.Tensor | None) -> None:
         """Assign its `grad`. A plain tensor is this rank's own, and is averaged with those of the others."""
@@ -132,8 +135,8 @@ class Gradients:
 
     def release(self) -> None:
         """Their memory is about to be used up. Those that the script still holds keep their values."""
-        for parameter in self._model.parameters:
-            parameter.release_gradient()
+        while self.shown:
+            self.shown.pop().release_gradient()
 
     def clear(self) -> None:
         self.release()

@@ -1,8 +1,9 @@
 """One parameter of a sharded model: where it is kept, and what the script's tensor currently is."""
 
+import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -99,7 +100,11 @@ class ShardedParameter:
     def unbind(self) -> None:
         """Let go of the memory."""
         self._bound_to = None
-        self._point_at(self.placeholder(computing=True), sharded_class)
+        self._point_at(self._blank, sharded_class)
+
+    @functools.cached_property
+    def _blank(self) -> torch.Tensor:
+        return self.placeholder(computing=True)
 
     def show(self, *, as_visible: bool) -> None:
         """Set the dtype and device that a sharded parameter has below Python.
@@ -161,9 +166,7 @@ class ShardedParameter:
         self._known_version, self._alias_was_written = internals.version_of(self.tensor), False
         self._aliases = [(probe, internals.version_of(probe), held) for probe, _, held in self._aliases]
 
-    def note_update(self) -> None:
-        """As after any in-place update, a graph from before it must refuse to run backward."""
-        torch.autograd.graph.increment_version(self.tensor)
+    def _count_update(self) -> None:
         self._known_version += 1
         self.edit_count += 1
 
@@ -238,7 +241,7 @@ class ShardedParameter:
         if (mirror := self.low_precision()) is not None:
             evict(mirror.copy_(self.master()))
         evict(self.master())
-        self.note_update()
+        note_update([self])
 
     # What the script may hold of it
 
@@ -250,6 +253,7 @@ class ShardedParameter:
     def gradient_shard(self) -> GradientShard:
         if (shard := self._gradient()) is None:
             self._gradient = weakref.ref(shard := GradientShard(self))
+            self.model.gradients.shown.add(self)
         return shard
 
     def release_weights(self) -> None:
@@ -284,10 +288,11 @@ class ShardedParameter:
         return self._cuts[key]
 
     def _point_at(self, memory: torch.Tensor, class_for: Callable[[type], type]) -> None:
-        self.tensor.__class__ = self._plain_class
-        self.tensor.data = memory
-        self._known_version = internals.version_of(self.tensor)
-        self.tensor.__class__ = class_for(self._plain_class)
+        tensor = self.tensor
+        tensor.__class__ = self._plain_class
+        tensor.data = memory
+        self._known_version = internals.version_of(tensor)
+        tensor.__class__ = class_for(self._plain_class)
 
     def _take_over_gradients(self) -> None:
         tensor = self.tensor
@@ -333,6 +338,13 @@ class ShardedParameter:
 
 
 _AUTOGRAD_GRAD: Any = torch.Tensor.grad
+
+
+def note_update(parameters: Sequence[ShardedParameter]) -> None:
+    """As after any in-place update, a graph from before it must refuse to run backward."""
+    torch.autograd.graph.increment_version([parameter.tensor for parameter in parameters])
+    for parameter in parameters:
+        parameter._count_update()
 
 
 def _nothing() -> None:
