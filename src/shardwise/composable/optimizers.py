@@ -40,7 +40,8 @@ def adopt(optimizer: Optimizer) -> None:
     gather_in_state_dicts(optimizer, lambda tensor: entry_for(tensor.shard))
     if _ROWS not in vars(optimizer):
         vars(optimizer)[_ROWS] = {}
-        if is_elementwise(optimizer):
+        step = vars(optimizer).get("step")  # one that the script has put there may look at whole tensors
+        if is_elementwise(optimizer) and (step is None or hasattr(step, TRACKED_BY_SCHEDULER)):
             WrappedMethod(optimizer, "step", functools.partial(_step_on_shards, optimizer))
             setattr(optimizer.step, TRACKED_BY_SCHEDULER, True)
 
