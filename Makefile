@@ -23,7 +23,7 @@ demo: env
 		--batch-size 4 --lr 1e-4 --output build/demo/model --overwrite
 
 # These start whole jobs, and would take `make test` past ten minutes.
-COMMAND_TESTS := tests/finetune tests/launch
+COMMAND_TESTS := tests/cli tests/finetune tests/integrations tests/launch
 
 test: env
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS))

@@ -168,7 +168,7 @@ def _dtypes(stage):
         row = next(row for row in engine.optimizer.shards.rows if row.master.numel())
         gradient = row.parameter.gradient().dtype
         engine.step()
-        moments = engine.optimizer.state[row.master]["exp_avg"].dtype
+        moments = engine.optimizer.state[row.key]["exp_avg"].dtype
         assert (engine.module.first.weight.dtype, row.master.dtype, moments, gradient) == expected
         assert float(engine.get_global_grad_norm()) == pytest.approx(twin.step(plain_loss, [0]), rel=0.03)
         assert plain_loss(engine, 0, 0).item() == pytest.approx(plain_loss(twin.model, 0, 0).item(), rel=0.05)
