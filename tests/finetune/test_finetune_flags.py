@@ -1,13 +1,12 @@
 """The flags for the batch, the precision, evaluation, the output and several machines."""
 
-import socket
-
 import pytest
 import torch
 import transformers
 from commands import Command, shardwise
 from finetuning import SGD, finetune, job_for, load, metrics_in, stage
 from matplotlib.image import imread
+from ports import reserved_port
 from ranks import run_ranks
 from safetensors.torch import load_file
 from tiny_chat import dialogues, labelled, plain_loss, save_chat_model, save_dialogues
@@ -102,8 +101,7 @@ def test_resuming_notices_a_changed_schedule_or_template(tmp_path, files):
 
 def test_two_machines_replace_a_model_with_one_adapter(tmp_path, files):
     save_chat_model(tmp_path / "out")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"--master-addr 127.0.0.1 --master-port {probe.getsockname()[1]}"
+    address = f"--master-addr 127.0.0.1 --master-port {reserved_port()}"
     flags = f"--lora --lora-rank 2 --lora-targets q_proj,v_proj --packing --eval-share 0.25 --batch-size 1 {address}"
     flags += " --accumulation 2 --precision bf16 --keep-best --output out --overwrite --nnodes 2 --node-rank"
     command = ["finetune", "--model", files / "fp32", "--data", files / "chats.jsonl", *flags.split()]

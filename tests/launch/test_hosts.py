@@ -3,11 +3,11 @@
 import json
 import os
 import signal
-import socket
 import textwrap
 
 import pytest
 from commands import Command, assert_all_end, shardwise
+from ports import reserved_port
 
 from shardwise import ConfigError
 from shardwise.launch.hosts import Host, choose_hosts, read_hostfile
@@ -28,8 +28,7 @@ def cluster(tmp_path):
     (tmp_path / "ssh").write_text(STAND_IN)
     (tmp_path / "ssh").chmod(0o755)
     (tmp_path / "hosts").write_text("a slots=1\nb slots=3\ndown slots=1\n")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        flags = ["--hostfile", "hosts", "--master_port", str(probe.getsockname()[1])]
+    flags = ["--hostfile", "hosts", "--master_port", str(reserved_port())]
     return flags, {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "HOME": str(tmp_path)}
 
 

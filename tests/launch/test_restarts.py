@@ -1,7 +1,6 @@
 """`--max-restarts`, and ranks that reconnect through a store that has outlived their forerunners."""
 
 import os
-import socket
 import textwrap
 import time
 from datetime import timedelta
@@ -11,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from commands import Command, assert_all_end, shardwise
+from ports import reserved_port
 from ranks import run_ranks
 
 from shardwise import RankLostError, init_distributed
@@ -74,8 +74,7 @@ def test_machines_restart_together_keep_their_numbers_and_get_a_new_port(tmp_pat
         sys.exit(0 if again else 5)
     """
     write_script(tmp_path, body)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserved_port()
     flags = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port, "--max-restarts", 1]
     with (  # c10d itself would number the machines by address
         Command(tmp_path, "run", *flags, "--node-rank", 0, "--local-addr", "127.0.0.2", "train.py") as first,

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from commands import Command, assert_all_end, shardwise
+from ports import reserved_port
 
 PRELUDE = """
 import gc, os, signal, subprocess, sys, time
@@ -151,8 +152,7 @@ def test_ranks_that_ignore_signals_still_end(tmp_path, grace, signals):
 
 
 def test_two_launchers_make_one_job(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserved_port()
     path = script(tmp_path, "say(f'{rank} of {os.environ[\"WORLD_SIZE\"]}')")
     flags = ["--nproc", 2, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master_port", port]
     with (
