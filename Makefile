@@ -7,7 +7,7 @@ BENCH_VENV ?= .venv-bench
 FRAMEWORKS_VENV ?= .venv-frameworks
 MINDSPORE_VENV ?= .venv-mindspore
 
-.PHONY: env demo test test-commands test-frameworks test-mindspore bench lint format
+.PHONY: env demo test test-commands test-cuda test-frameworks test-mindspore bench lint format
 
 env: $(INSTALLED)
 
@@ -26,10 +26,20 @@ demo: env
 COMMAND_TESTS := tests/cli tests/finetune tests/integrations tests/launch
 
 test: env
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS))
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS) tests/cuda)
 
 test-commands: env
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(COMMAND_TESTS)
+
+# Triton lies apart, so that the other suites run without it. A CUDA build of torch brings its own.
+$(VENV)/triton: requirements-cuda.txt | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ -r requirements-cuda.txt
+	touch $@
+
+SIMULATED := PYTHONPATH=$(abspath tests/helpers/simulated_cuda/startup):$(abspath tests/helpers):$(abspath $(VENV))/triton
+
+test-cuda: $(VENV)/triton
+	$(SIMULATED) $(BIN)/python -m pytest -n 2 --dist worksteal tests/cuda $(ARGS)
 
 # torch comes first, or pip may fetch another build for a framework. DeepSpeed is built against it.
 $(FRAMEWORKS_VENV)/.installed: pyproject.toml requirements-dev.txt requirements-frameworks.txt

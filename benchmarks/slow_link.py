@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from shardwise.distributed.transports import PeerTransport, Transfer
+from shardwise.distributed.streams import Transfer
+from shardwise.distributed.transports import PeerTransport
 from shardwise.sharding.scheduler import Scheduler
 
 DELAY_SECONDS, BYTES_A_SECOND = 0.002, 250e6

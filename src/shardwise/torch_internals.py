@@ -42,10 +42,10 @@ REBUILD_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
 tree_map_only = _pytree.tree_map_only
 
 
-def has_views(tensor: torch.Tensor) -> bool:
-    """Whether another tensor shares its memory."""
+def has_views(tensor: torch.Tensor, besides: int = 0) -> bool:
+    """Whether other tensors share its memory, `besides` so many that are known."""
     storage = tensor.untyped_storage()
-    owners = 2  # the tensor, and the storage object
+    owners = 2 + besides  # the tensor, and the storage object
     return bool(_C._storage_Use_Count(storage._cdata) > owners)
 
 

@@ -58,7 +58,9 @@ def _rank_main(rank, world_size, folder, backend, function, args, kwargs):
     warnings.filterwarnings("ignore", "The .grad attribute")  # torch.compile causes it, and then hides it
     try:
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+            if world_size > torch.cuda.device_count():  # NCCL lets ranks share a GPU if it takes them for hosts
+                os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
         store = dist.FileStore(str(folder / "store"), world_size)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=90))
         (folder / f"result{rank}").write_bytes(pickle.dumps(function(*args, **kwargs)))

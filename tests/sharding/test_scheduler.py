@@ -32,7 +32,8 @@ from twin import (
 
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.pool import BufferPool
-from shardwise.distributed.transports import CollectiveTransport, finish
+from shardwise.distributed.streams import Streams, finish
+from shardwise.distributed.transports import CollectiveTransport
 from shardwise.torch_internals import has_views
 
 BLOCK = 224  # elements, with padding
@@ -262,7 +263,7 @@ def _on_a_hostile_transport(seeds, collectives):
         real = connect(self, purpose, groups)
         if real is None or purpose == "agree":
             return real
-        return LateTransport(CollectiveTransport(real._group) if collectives else real)
+        return LateTransport(CollectiveTransport(real._group, self.streams) if collectives else real)
 
     ProcessGroups.transport = transport
     BufferPool.give_back = lambda self, buffer: give_back(self, buffer if has_views(buffer) else _poison(buffer))
@@ -277,7 +278,7 @@ def test_random_models_on_a_transport_that_completes_late(world_size, collective
 
 
 def _fp16_mean(value):
-    transport = CollectiveTransport(dist.group.WORLD)
+    transport = CollectiveTransport(dist.group.WORLD, Streams(torch.device("cpu")))
     mean = torch.empty(1, dtype=torch.float16)
     finish(transport.reduce_scatter(torch.full((4,), value, dtype=torch.float16), mean))
     return mean.item()

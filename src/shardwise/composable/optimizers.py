@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardwise.composable.registration import let_go_of_all
 from shardwise.composable.state_dicts import entry_for
 from shardwise.distributed.coordinator import digest
+from shardwise.offload.cores import using_own_cores
 from shardwise.optim import groups
 from shardwise.optim.hooks import has_step_hooks, own_hook
 from shardwise.optim.own_step import only
@@ -66,6 +67,8 @@ def _step_on_shards(
         with masters_in_place([optimizer], rows), contextlib.ExitStack() as stack:
             for group in optimizer.param_groups:  # the other sharded parameters have no gradients
                 stack.enter_context(only({t for t in group["params"] if not sharded_parameter(t)}, group))
+            if any(row.parameter.buffer.weights.is_offloaded for row in rows):
+                stack.enter_context(using_own_cores())
             return step(*args, **kwargs)
     finally:
         for row in rows:

@@ -46,5 +46,6 @@ def build_units(
     for unit in units:  # only now, since a former owner unhooks the modules as it hands over its last parameter
         for module in unit.modules:
             model.platform.wrap(module, "forward", unit.visit)
+    model.publication.overlap_with_forward()
     model.strangers.accept_present()
     return units

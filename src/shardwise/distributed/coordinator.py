@@ -19,7 +19,8 @@ from typing import Any, Protocol
 
 import torch
 
-from shardwise.distributed.transports import Transport, finish
+from shardwise.distributed.streams import finish
+from shardwise.distributed.transports import Transport
 from shardwise.errors import RankLostError, RankMismatchError
 
 Request = tuple[int, int]

@@ -12,9 +12,10 @@ import torch.distributed as dist
 
 from shardwise.distributed.coordinator import Coordinator, Registry
 from shardwise.distributed.pool import BufferPool
-from shardwise.distributed.streams import Streams
+from shardwise.distributed.startup import has_nccl
+from shardwise.distributed.streams import Streams, finish
 from shardwise.distributed.threads import patient_network_threads
-from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport, finish, hang_up, own_range
+from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport, hang_up, own_range
 from shardwise.errors import RankLostError
 from shardwise.torch_internals import default_timeout
 
@@ -22,7 +23,7 @@ Purpose = Literal["agree", "gather", "reduce"]
 
 
 class _Connections:
-    """Each purpose has a group of its own, so that a small or urgent message never queues behind a large one."""
+    """On gloo each purpose has a group of its own, so that an urgent message never queues behind a large one."""
 
     def __init__(self) -> None:
         self.groups: dict[object, tuple[dist.ProcessGroup, Iterator[int]]] = {}
@@ -36,9 +37,17 @@ def _hang_up(groups: list[dist.ProcessGroup]) -> None:
         hang_up(group)
 
 
-# Two models that agreed apart could each wait for ever in a round of its own. So, like the default group itself,
-# one set of connections serves all the models on the same ranks.
-_OF_JOB: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Connections]]" = weakref.WeakKeyDictionary()
+class _Shared:
+    """What all the models of a job share, like the default group itself."""
+
+    def __init__(self) -> None:
+        self.connections: dict[tuple[int, ...], _Connections] = {}
+        """By their ranks. Two models that agreed apart could each wait for ever in a round of its own."""
+        self.streams: dict[torch.device, Streams] = {}
+        """Two models with streams of their own could run collectives at once."""
+
+
+_OF_JOB: "weakref.WeakKeyDictionary[Any, _Shared]" = weakref.WeakKeyDictionary()
 
 
 class ProcessGroups:
@@ -56,12 +65,12 @@ class ProcessGroups:
     ) -> None:
         self.ranks = tuple(sorted(ranks))
         self.device = device
-        self.pool = BufferPool()
-        self.streams = Streams(device)
         self.spans_job = len(self.ranks) == dist.get_world_size()
         self._timeout = timeout or default_timeout()
-        shared = {} if private else _OF_JOB.setdefault(dist.group.WORLD, {})
-        self._connections = shared.setdefault(self.ranks, _Connections())
+        shared = _Shared() if private else _OF_JOB.setdefault(dist.group.WORLD, _Shared())
+        self._connections = shared.connections.setdefault(self.ranks, _Connections())
+        self.streams = shared.streams.setdefault(device, Streams(device))
+        self.pool = BufferPool(self.streams)
 
     def coordinator(self, *, enabled: bool = True) -> Coordinator:
         return Coordinator(self.transport("agree", [self.ranks]), self._connections.registry, enabled=enabled)
@@ -72,15 +81,23 @@ class ProcessGroups:
             return None
         on_cpu = purpose == "agree" or self.device.type == "cpu"
         group, tags = self._connect(purpose, groups, on_cpu=on_cpu)
-        return PeerTransport(group, tags, self.pool, self._timeout) if on_cpu else CollectiveTransport(group)
+        if on_cpu:
+            return PeerTransport(group, tags, self.pool, self._timeout)
+        return CollectiveTransport(group, self.streams)
+
+    def default_transport(self) -> Transport | None:
+        """The script's own NCCL communicator, if that joins exactly these ranks."""
+        usable = self.streams.on_gpu and self.spans_job and has_nccl() and dist.group.WORLD
+        return CollectiveTransport(usable, self.streams) if usable else None
 
     def broadcast(self, tensor: torch.Tensor, source: int | None = None) -> torch.Tensor:
         """A dense tensor as rank `source` has it, by default the first. In place if it is contiguous on the device."""
         tensor = tensor.to(self.device).contiguous()
         if len(self.ranks) > 1 and tensor.numel():
             on_cpu = self.device.type == "cpu"
-            group = None if self.spans_job else self._connect("gather", [self.ranks], on_cpu=on_cpu)[0]
+            group = self._connect("gather", [self.ranks], on_cpu=on_cpu)[0]
             source = self.ranks[0] if source is None else source
+            self.streams.before_collective()
             work = dist.broadcast(tensor.view(-1).view(torch.uint8), source, group, async_op=True)
             try:
                 work.wait(self._timeout) if on_cpu else work.wait()  # a timeout would make the host wait for a GPU
@@ -104,7 +121,7 @@ class ProcessGroups:
         self, purpose: Purpose, groups: Sequence[Sequence[int]], *, on_cpu: bool
     ) -> tuple[dist.ProcessGroup, Iterator[int]]:
         members = [sorted(ranks) for ranks in groups]
-        key = (purpose, on_cpu, tuple(map(tuple, members)))
+        key = (purpose if on_cpu else None, tuple(map(tuple, members)))
         if key not in self._connections.groups:
             # Connecting must not be cut short by a timeout that was chosen to catch stalls.
             timeout = max(self._timeout, timedelta(minutes=2)) if on_cpu else self._timeout

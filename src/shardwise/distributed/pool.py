@@ -3,6 +3,7 @@
 import torch
 
 from shardwise.distributed.heap import release_freed_pages
+from shardwise.distributed.streams import Streams
 from shardwise.torch_internals import has_views
 
 
@@ -13,7 +14,8 @@ class BufferPool:
     CUDA's own allocator already caches, so device buffers pass straight through.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
         self._idle: dict[tuple[int, torch.dtype], list[torch.Tensor]] = {}
         self._idle_bytes = 0
         self._lent_bytes = 0
@@ -31,11 +33,13 @@ class BufferPool:
                 # With units of all different sizes, the pool would otherwise grow to a copy of the model.
                 self.clear()
         # Made under inference_mode, it could never be written again outside it.
-        with torch.inference_mode(False):
-            return torch.empty(numel, dtype=dtype, device=device)
+        with torch.inference_mode(False), self._streams.allocating():
+            self._streams.hold(buffer := torch.empty(numel, dtype=dtype, device=device))
+        return buffer
 
     def give_back(self, buffer: torch.Tensor) -> None:
-        if buffer.device.type != "cpu":
+        if not buffer.is_cpu:
+            self._streams.hold(buffer)
             return
         self._lent_bytes -= buffer.nbytes
         if not has_views(buffer):

@@ -40,6 +40,8 @@ def init_distributed(
     rank = rank if rank >= 0 else int(os.environ.get("RANK", "0"))
     world_size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", "1"))
     backend = dist_backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    if "nccl" in backend:  # the script's own collectives may then run beside ours
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if "nccl" in backend and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(local_rank() % torch.cuda.device_count())
     if world_size == 1 and init_method is None:
@@ -69,10 +71,12 @@ def local_rank() -> int:
 
 
 def compute_device(tensors: Iterable[torch.Tensor], *, on_cuda: bool = False) -> torch.device:
-    """The tensors' GPU; or this rank's, if the job has NCCL; or the CPU. A GPU becomes the current device."""
+    """The GPU that the script chose; or this rank's, if the job has NCCL; or the CPU. A GPU becomes current."""
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-    if device is None and torch.cuda.is_available() and (on_cuda or has_nccl()):
-        launched = "LOCAL_RANK" in os.environ
+    launched = "LOCAL_RANK" in os.environ
+    # `model.cuda()` means GPU 0 on every rank, until something has set the device.
+    is_default = device is not None and device.index == 0 and launched
+    if is_default or (device is None and torch.cuda.is_available() and (on_cuda or has_nccl())):
         device = torch.device(
             "cuda", local_rank() % torch.cuda.device_count() if launched else torch.cuda.current_device()
         )

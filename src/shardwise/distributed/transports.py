@@ -1,11 +1,7 @@
-"""Gathers and reductions among one group of ranks.
-
-Each operation is a generator, a `Transfer`: it starts messages, yields while they travel, and finishes when resumed.
-"""
+"""Gathers and reductions among one group of ranks."""
 
 import contextlib
-import math
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple, Protocol
 
@@ -13,18 +9,14 @@ import torch
 import torch.distributed as dist
 
 from shardwise.distributed.pool import BufferPool
+from shardwise.distributed.streams import Streams, Transfer
 from shardwise.errors import RankLostError
-
-Transfer = Generator[None, None, None]
 
 # Half values are summed in fp32 a piece at a time, so that the temporary stays in cache.
 _SUM_PIECE = 1 << 17
 _UNUSED_TAG = 2**30
-
-
-def finish(transfer: Transfer) -> None:
-    for _ in transfer:
-        pass
+# Up to this many ranks, usually of one machine, sending each its own part costs what a ring does.
+_FEW_RANKS = 8
 
 
 class Message(NamedTuple):
@@ -144,47 +136,48 @@ def _write_mean(terms: Sequence[torch.Tensor], mean: torch.Tensor) -> None:
 
 
 class CollectiveTransport:
-    """The backend's own collectives. NCCL runs each group on a side stream, and `wait` orders streams by an event."""
+    """The backend's own collectives, on the current stream. `Streams.overlapped` takes them off the compute stream."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, streams: Streams) -> None:
         self._group = group
+        self._streams = streams
         self.size = group.size()
         self.index = group.rank()
 
     def gather(self, full: torch.Tensor) -> Transfer:
-        work = _all_gather(full, own_range(full, self), self._group, async_op=True)
+        _all_gather(full, own_range(full, self), self._in_turn())
         yield
-        work.wait()
 
     def gather_parts(self, full: torch.Tensor, parts: Mapping[int, slice]) -> Transfer:
-        works = [
-            dist.broadcast(full[part].view(torch.uint8), rank, self._group, async_op=True)
-            for rank, part in parts.items()
-        ]
+        for rank, part in parts.items():
+            dist.broadcast(full[part].view(torch.uint8), rank, self._in_turn())
         yield
-        for work in works:
-            work.wait()
 
     def exchange(self, messages: Sequence[Message]) -> Transfer:
+        group = self._in_turn()
         operations = [
-            dist.P2POp(dist.isend if is_outgoing else dist.irecv, tensor, rank, self._group)
+            dist.P2POp(dist.isend if is_outgoing else dist.irecv, tensor, rank, group)
             for rank, tensor, is_outgoing in messages
         ]
-        works = dist.batch_isend_irecv(operations) if operations else []
-        yield
-        for work in works:
+        for work in dist.batch_isend_irecv(operations) if operations else []:
             work.wait()
+        yield
 
     def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
-        # In fp16, dividing before the sum underflows and dividing after it overflows. Do half of each.
-        early = 2 ** math.ceil(math.log2(self.size) / 2) if full.dtype == torch.float16 else 1
-        if early > 1:
-            full = full / early
-        total = mean if mean.dtype == full.dtype else torch.empty_like(mean, dtype=full.dtype)
-        work = _reduce_scatter(total, full, group=self._group, async_op=True)
+        """Half values are summed in fp32, as between CPUs. NCCL would round after each term."""
+        wide = torch.promote_types(full.dtype, torch.float32)
+        if wide != full.dtype and self.size <= _FEW_RANKS:
+            dist.all_to_all_single(terms := torch.empty_like(full), full, group=self._in_turn())
+            total = terms.view(self.size, -1).sum(0, dtype=wide)
+        else:
+            total = mean if mean.dtype == wide else torch.empty_like(mean, dtype=wide)
+            _reduce_scatter(total, full.to(wide), group=self._in_turn())
+        torch.div(total, self.size, out=mean)
         yield
-        work.wait()
-        mean.copy_(total).div_(self.size / early)
+
+    def _in_turn(self) -> dist.ProcessGroup:
+        self._streams.before_collective()
+        return self._group
 
 
 # torch 2.13 renamed both, and warns on the old names.

@@ -18,6 +18,8 @@ from shardwise.offload.stores import Store
 
 _MADV_POPULATE_READ = 22
 _MS_SYNC = 4
+# The kernel cuts each request down to the device's read-ahead size, which is at least this by default.
+_READ_AHEAD_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,15 @@ def read_ahead(tensor: torch.Tensor) -> None:
     """Returns when the pages are in memory, or, on kernels before 5.14, when they have been asked for."""
     if _call("madvise", tensor.data_ptr(), tensor.nbytes, _MADV_POPULATE_READ):
         _call("madvise", tensor.data_ptr(), tensor.nbytes, mmap.MADV_WILLNEED)
+
+
+def expect(tensor: torch.Tensor) -> None:
+    """Have the kernel start reading it, if it is on disk."""
+    if is_on_disk(tensor):
+        for start in range(0, tensor.nbytes, _READ_AHEAD_BYTES):
+            _call(
+                "madvise", tensor.data_ptr() + start, min(_READ_AHEAD_BYTES, tensor.nbytes - start), mmap.MADV_WILLNEED
+            )
 
 
 def write_behind(tensor: torch.Tensor, *, changed: bool) -> str | None:

@@ -13,7 +13,7 @@ from shardwise.offload import disk
 
 Key = TypeVar("Key")
 Operands = Sequence[torch.Tensor | None]
-"""Flat tensors of one length. The work is done on the device of the first."""
+"""Flat tensors of one length. The work is done on the device of the first, and only writes to those on another."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class OffloadPipeline:
             return
         ahead = self.buffer_count // 2
         behind = self.buffer_count - 1 - ahead
-        self.streams.downloads_wait_for_compute()
+        self.streams.uploads_wait_for_compute()
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
             chunks = _chunks(jobs, self.chunk_size)
             arriving: deque[_Passage] = deque()
@@ -74,10 +74,6 @@ def _chunks(jobs: Sequence[tuple[Key, Operands]], size: int) -> Iterator[list[tu
         yield chunk
 
 
-def _must_cross(operand: torch.Tensor, first: torch.Tensor) -> bool:
-    return operand.device != first.device
-
-
 class _Passage:
     """One chunk's way in and out. Making it starts the way in."""
 
@@ -92,7 +88,6 @@ class _Passage:
         self._ready = [(key, list(operands)) for key, operands in chunk]
         self._on_disk: list[tuple[torch.Tensor, bool]] = []
         self._uploads: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._downloads = []
         for _, operands in self._ready:
             first = operands[0]
             for place, operand in enumerate(operands):
@@ -100,23 +95,19 @@ class _Passage:
                     continue
                 if disk.is_on_disk(operand):
                     self._on_disk.append((operand, changed[place]))
-                elif _must_cross(operand, first):
-                    copy, arrived = streams.download(operand)
-                    operands[place] = copy
-                    self._downloads.append(arrived)
-                    self._uploads += [(copy, operand)] * changed[place]
+                elif operand.device != first.device:
+                    operands[place] = staged = streams.stage(len(operand), operand.dtype)
+                    self._uploads.append((staged, operand))
         self._reads = [reader.submit(disk.read_ahead, operand) for operand, _ in self._on_disk]
 
     def arrive(self) -> Sequence[tuple[Any, Operands]]:
         for read in self._reads:
             read.result()
-        for arrived in self._downloads:
-            arrived.synchronize()
         return self._ready
 
     def leave(self, writer: ThreadPoolExecutor) -> "Future[list[str]]":
         for copy, operand in self._uploads:
-            self._streams.upload(copy, operand)
+            self._streams.upload_staged(copy, operand)
         return writer.submit(self._write)
 
     def _write(self) -> list[str]:

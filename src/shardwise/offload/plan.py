@@ -1,6 +1,8 @@
 """The stores and the pipeline that a config asks for."""
 
+import contextlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from shardwise.config.schema import Offload, Zero
 from shardwise.distributed.streams import Streams
 from shardwise.errors import ConfigError, OffloadError
+from shardwise.offload.cores import using_own_cores
 from shardwise.offload.disk import DiskStore
 from shardwise.offload.pipeline import OffloadPipeline
 from shardwise.offload.stores import Store
@@ -31,6 +34,10 @@ class OffloadPlan:
         self.pipeline = OffloadPipeline(
             None if in_place else block.buffer_size or _DEFAULT_CHUNK, block.buffer_count, self._failures, streams
         )
+
+    def on_host_cores(self) -> AbstractContextManager[None]:
+        """Around an update."""
+        return contextlib.nullcontext() if self.state.device == self.on_device.device else using_own_cores()
 
     def try_out(self, share: Callable[[Any], list[Any]]) -> None:
         """Find an unusable folder before the model has been touched."""

@@ -33,12 +33,11 @@ class OwnStep:
         batches = [rows] if has_step_hooks(self._optimizers) else list(self._batches(rows))
         for batch in batches:
             for row, _ in batch:
-                if row.low_precision is not None:
+                if row.shows_edits:
                     adopt_edits(self._own_part(row), row.low_precision)
             self._step_batch(batch, gradient_factor, counts=batch is batches[-1])
             for row, gradient in batch:
-                if row.low_precision is not None:
-                    evict(row.low_precision.copy_(self._own_part(row)))
+                row.write_weights(self._own_part(row))
                 for optimizer in self._optimizers:
                     keep_state_in_store(optimizer, row)
                 evict(self._own_part(row), gradient)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from shardwise.offload.disk import evict
 from shardwise.optim.masters import substitute
 from shardwise.optim.rules import Row
 from shardwise.optim.state import StateLayout
@@ -31,6 +32,10 @@ class ShardRow(Row):
     @property
     def key(self) -> torch.Tensor:
         return self.parameter.tensor
+
+    def write_weights(self, master: torch.Tensor) -> None:
+        if self.low_precision is not None:
+            evict(self.parameter.model.groups.streams.copy(self.low_precision.view(-1), master.view(-1)))
 
     def stored(self, name: str, value: torch.Tensor) -> torch.Tensor:
         return self.layout.part(name, value)

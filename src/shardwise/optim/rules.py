@@ -12,7 +12,8 @@ from shardwise.offload.disk import evict
 from shardwise.offload.pipeline import OffloadPipeline, Operands
 from shardwise.offload.stores import Store
 from shardwise.optim.algorithms import Algorithm, Scalars
-from shardwise.optim.kernels import cpu, foreach, formats
+from shardwise.optim.kernels import foreach
+from shardwise.optim.kernels.choice import kernels_for
 from shardwise.optim.mapping import algorithm_of
 from shardwise.sharding.tensors.sharded import ShardedTensor
 
@@ -38,6 +39,15 @@ class Row:
         """What its state stands under between updates."""
         return self.master
 
+    @property
+    def shows_edits(self) -> bool:
+        """Whether the update must look in `low_precision` for what the script has written there."""
+        return self.low_precision is not None and self.low_precision.device == self.master.device
+
+    def write_weights(self, master: torch.Tensor) -> None:
+        if self.low_precision is not None:
+            evict(self.low_precision.copy_(master))
+
     def stored(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """This rank's part of an entry of that state."""
         return value
@@ -60,7 +70,7 @@ def choose_algorithm(
     if isinstance(found, Algorithm):
         if not dtypes <= {torch.float32, torch.float16, torch.bfloat16}:
             found = "the kernels take only fp32, fp16 and bf16"
-        elif found.name != "Adam" and not all(_has_cpu_kernels(device, dtypes) for device in devices):
+        elif found.name != "Adam" and any(kernels_for(device, frozenset(dtypes)) is foreach for device in devices):
             found = "only Adam has a kernel for this device"
     if isinstance(found, str):
         logger.info("%s runs as itself: %s", type(optimizer).__name__, found)
@@ -69,15 +79,11 @@ def choose_algorithm(
     return found
 
 
-def _has_cpu_kernels(device: torch.device, dtypes: set[torch.dtype]) -> bool:
-    return device.type == "cpu" and all(map(formats.supports, dtypes))
-
-
 def by_kernels(jobs: Sequence[tuple[T, Operands]]) -> dict[tuple[Any, torch.device], list[tuple[T, Operands]]]:
     sorted_jobs: dict[tuple[Any, torch.device], list[tuple[T, Operands]]] = {}
     for job in jobs:
         present = [operand for operand in job[1] if operand is not None]
-        kernels = cpu if _has_cpu_kernels(present[0].device, {operand.dtype for operand in present}) else foreach
+        kernels = kernels_for(present[0].device, frozenset([operand.dtype for operand in present]))
         sorted_jobs.setdefault((kernels, present[0].device), []).append(job)
     return sorted_jobs
 
@@ -101,12 +107,14 @@ class Fused:
 
     def apply(self, rows: Sequence[tuple[Row, torch.Tensor]], gradient_factor: float) -> None:
         # Rows of which this rank has no element still count their steps.
-        jobs = [
-            job for row, gradient in rows if (job := self._job(row, gradient, gradient_factor)) and gradient.numel()
-        ]
-        for chunk in self._pipeline.carry(jobs, changed=[True, True, False, True, True]):
-            for (kernels, _), alike in by_kernels(chunk).items():
-                kernels.update(alike)
+        jobs: dict[bool, list[tuple[Scalars, Operands]]] = {}
+        for row, gradient in rows:
+            if (job := self._job(row, gradient, gradient_factor)) and gradient.numel():
+                jobs.setdefault(row.shows_edits, []).append(job)
+        for adopts_edits, members in jobs.items():
+            for chunk in self._pipeline.carry(members, changed=[True, True, False, True, True]):
+                for (kernels, _), alike in by_kernels(chunk).items():
+                    kernels.update(alike, adopts_edits=adopts_edits)
 
     def _job(self, row: Row, gradient: torch.Tensor, factor: float) -> tuple[Scalars, Operands]:
         group, state = self._optimizer.param_groups[row.group], self._optimizer.state[row.key]

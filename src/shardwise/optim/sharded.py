@@ -138,7 +138,7 @@ class ShardedOptimizer(OptimizerWrapper):
     @torch.no_grad()
     def update(self, *, short: bool = False, joined: bool = False) -> StepStatistics:
         """Check, clip, update and clear, after a barrier. A `short` window that is empty is no step."""
-        with self._model.timeline.range("update"):
+        with self._model.timeline.range("update"), self._offload.on_host_cores():
             self._check_nothing_was_changed_behind_us()
             if joined:  # the ranks that still have data may have unfrozen a parameter
                 self.shards.refresh()
@@ -186,7 +186,7 @@ class ShardedOptimizer(OptimizerWrapper):
             model.gradients.settle()
         else:
             model.gradients.release()
-        model.scheduler.release_idle()
+        model.adopt_edits([buffer for buffer in model.buffers if buffer.weights.mirror_is_remote])
         rows = (
             [(row, gradient.clone()) for row, gradient in self._with_gradients()] if hooked else self._with_gradients()
         )

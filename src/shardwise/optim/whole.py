@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from shardwise.distributed.transports import Message, finish
+from shardwise.distributed.streams import finish
+from shardwise.distributed.transports import Message
 from shardwise.optim.own_step import OwnStep
 from shardwise.optim.rows import ShardRow, stand_in
 from shardwise.sharding.parameter import ShardedParameter

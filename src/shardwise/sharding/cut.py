@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from shardwise.distributed.transports import Transport, finish
+from shardwise.distributed.streams import finish
+from shardwise.distributed.transports import Transport
 from shardwise.offload.disk import evict
 from shardwise.sharding.layout import Span
 from shardwise.sharding.spec import Split

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardwise.distributed.coordinator import Call, Level, Request
-from shardwise.distributed.transports import Transfer, finish
+from shardwise.distributed.streams import Transfer, finish
 from shardwise.errors import RankMismatchError
+from shardwise.offload import disk
 from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.sharding.flat_gradients import FlatGradients
 from shardwise.sharding.scheduler import Ending, Phase
@@ -37,10 +38,13 @@ class Executor:
     def __init__(self, model: "ShardedModel") -> None:
         self._units, self._buffers, self._parameters = model.units, model.buffers, model.parameters
         self._coordinator = model.coordinator
-        self._pool = model.groups.pool
+        self._pool, self._streams = model.groups.pool, model.groups.streams
+        self._publication = model.publication
         self._timeline = model.timeline
         self._wanted: Sequence[int] = ()
         self._phase: Phase = "on_demand"
+        self._last_gathered: int | None = None
+        self._gathered_after: dict[tuple[Phase, int | None], int] = {}
         self._read: dict[int, torch.Tensor | None] = {}
         # Reductions advance only while a round is served. Their later messages then start in one order on all ranks.
         self._reductions: dict[FlatGradients, Iterator[None]] = {}
@@ -114,15 +118,15 @@ class Executor:
         self._wait(Call(Level.BACKWARD, outcome, has_news=has_news))
 
     def barrier(self, call: Call) -> Call:
-        """Wait for all ranks to make this call. No reduction is in flight afterwards."""
+        """Wait for all ranks to make this call. No reduction or copy is in flight afterwards."""
+        self._publication.finish()
         try:
             met = self._wait(call)
         except RankMismatchError:
             self._drain()
             raise
         self._drain()
-        for buffer in self._buffers:
-            buffer.gradients.wait_for_host_buffer()
+        self._streams.host_waits_for_copies()
         return met
 
     def _gather(self, action: _Action, units: Sequence[int], phase: Phase) -> None:
@@ -130,7 +134,17 @@ class Executor:
         try:
             self._request([(action, unit) for unit in self._wanted])
         finally:
-            self._wanted = ()
+            wanted, self._wanted = self._wanted, ()
+        for unit in wanted:
+            self._read_ahead(unit, phase)
+
+    def _read_ahead(self, unit: int, phase: Phase) -> None:
+        """A gather from disk makes the host wait, so the one that came next last time is asked of the kernel now."""
+        self._gathered_after[phase, self._last_gathered], self._last_gathered = unit, unit
+        if (following := self._gathered_after.get((phase, unit))) is not None:
+            for buffer in self._units[following].buffers:
+                if buffer.weights.is_on_disk:
+                    disk.expect(buffer.weights.shard)
 
     def _request(self, requests: Sequence[Request]) -> None:
         if requests:
@@ -178,7 +192,7 @@ class Executor:
         with self._timeline.range(f"reduce:{unit.name}"):
             while scatter and gradients in self._reductions:
                 self._advance(gradients)
-            transfer = gradients.scatter() if scatter else gradients.average_replicas()
+            transfer = self._streams.overlapped(gradients.scatter() if scatter else gradients.average_replicas())
             if gradients in self._reductions:
                 self._reductions[gradients] = itertools.chain(self._reductions[gradients], transfer)
             else:

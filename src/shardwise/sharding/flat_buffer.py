@@ -67,7 +67,7 @@ class FlatBuffer:
         self.placement = self.storage.placement
         self.layout = lay_out([p.spec.local_shape for p in self.parameters], self.placement, dist.get_rank())
         self._owned = [slot.within(self.layout.state) for slot in self.layout.slots]
-        self.weights = FlatWeights(self.layout, self.storage, shard)
+        self.weights = FlatWeights(self.layout, self.storage, shard, groups.streams)
         self.gradients = FlatGradients(self.layout, self.storage, groups, trainable=self.trainable)
         self.gather_over = groups.transport("gather", self.placement.groups(Axis.SHARD))
         self.publish_over = groups.transport("gather", self.placement.groups(Axis.OPTIMIZER_SHARD))

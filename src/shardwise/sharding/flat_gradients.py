@@ -4,7 +4,8 @@ import torch
 
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.mesh import Axis
-from shardwise.distributed.transports import Transfer, own_range
+from shardwise.distributed.streams import Transfer
+from shardwise.distributed.transports import own_range
 from shardwise.offload.disk import evict
 from shardwise.offload.stores import Store
 from shardwise.sharding.layout import FlatLayout
@@ -22,7 +23,8 @@ class FlatGradients:
         self._places = [slot.within(layout.whole) for slot in layout.slots]
         self._dtypes = storage.dtypes
         offloaded = trainable and storage.state_store != Store(groups.device)
-        self._host_buffer = storage.state_store.zeros(len(layout.state), self._dtypes.gradient) if offloaded else None
+        size, dtype = len(layout.state), self._dtypes.gradient
+        self._host_buffer = storage.state_store.zeros_for_copies(size, dtype) if offloaded else None
         """Where `reduced` rests under offload."""
         self._pool = groups.pool
         self._streams = groups.streams
@@ -53,7 +55,7 @@ class FlatGradients:
 
     def wait_for_host_buffer(self) -> None:
         if self._host_buffer is not None:
-            self._streams.host_waits_for_compute()
+            self._streams.host_waits_for_copies()
 
     def add(self, index: int, gradient: torch.Tensor, factor: float) -> None:
         if self._local is None and factor == 1 and self._can_be_sent_as_it_is(gradient):
@@ -77,6 +79,7 @@ class FlatGradients:
             if index not in self._in_local:
                 buffer[place].zero_()
         borrowed = buffer if self._local_is_borrowed else None
+        self._streams.hold(buffer)
         self._local, self._in_local, self._local_is_borrowed = None, set(), False
         self.replicas_differ = self._replicas is not None
         for transport in self._scatter_over:
@@ -169,12 +172,15 @@ class FlatGradients:
         self._zero_dropped()
         buffer = self._converted(buffer, self._dtypes.gradient)
         if self.reduced is not None:
-            buffer += self.reduced.to(self._device, non_blocking=True)
-            self._give_back(self.reduced)
+            earlier = (
+                self.reduced if self.reduced.device == self._device else self._converted(self.reduced, buffer.dtype)
+            )
+            buffer += earlier
+            self._give_back(earlier)
         self.reduced = buffer
         if self._host_buffer is not None:
             # From a GPU this copy is only queued. `wait_for_host_buffer` comes before the host reads it.
-            self.reduced = self._host_buffer.copy_(buffer, non_blocking=True)
+            self.reduced = self._streams.copy(self._host_buffer, buffer)
             evict(self._host_buffer)
             self._pool.give_back(buffer)
 
@@ -182,6 +188,6 @@ class FlatGradients:
         """In a buffer from the pool."""
         if buffer.dtype == dtype and buffer is not self._host_buffer:
             return buffer
-        converted = self._take(buffer.numel(), dtype).copy_(buffer, non_blocking=True)
+        converted = self._streams.copy(self._take(buffer.numel(), dtype), buffer)
         self._give_back(buffer)
         return converted

@@ -2,11 +2,14 @@
 
 import torch
 
-from shardwise.distributed.transports import Transfer, Transport
+from shardwise.distributed.streams import Streams, Transfer
+from shardwise.distributed.transports import Transport
+from shardwise.offload import disk
 from shardwise.offload.disk import evict
 from shardwise.precision.rounding import adopt_edits
 from shardwise.sharding.layout import FlatLayout
 from shardwise.sharding.spec import Storage
+from shardwise.sharding.tensors.checksums import fingerprint
 
 
 class FlatWeights:
@@ -16,25 +19,43 @@ class FlatWeights:
     whenever their dtypes and devices agree.
     """
 
-    def __init__(self, layout: FlatLayout, storage: Storage, earlier: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, layout: FlatLayout, storage: Storage, earlier: torch.Tensor | None = None, streams: Streams | None = None
+    ) -> None:
         """`earlier` is the shard from when the buffer was frozen."""
         self._layout = layout
         placement, dtypes = storage.placement, storage.dtypes
-        # A gather copies the shard in any case, so it can round straight from the masters.
+        self._streams = streams or Streams(storage.weight_store.device)
+        self.is_offloaded = storage.weight_store.device != self._streams.device
+        """`shard` lies on the host, and the model computes on a GPU."""
+        # A gather copies the shard in any case, so it can round straight from the masters. For a GPU the host would
+        # have to do that, at every gather, which is worth it only where the script's optimizer needs the masters.
         same_store = storage.weight_store == storage.state_store
         rounds_on_gather = placement.reshards and placement.optimizer_shards == 1 and same_store
+        rounds_on_gather &= not self.is_offloaded or dtypes.visible == dtypes.master
         dtype = dtypes.master if rounds_on_gather else dtypes.compute
         if earlier is not None and earlier.dtype == dtype:
             self.shard = earlier
         else:
-            self.shard = storage.weight_store.zeros(len(layout.weights), dtype)
+            store = storage.weight_store
+            self.shard = (store.zeros_for_copies if dtype == dtypes.compute else store.zeros)(
+                len(layout.weights), dtype
+            )
+        self.is_on_disk = disk.is_on_disk(self.shard)
         owned = self.shard[layout.state.within(layout.weights)]
         alike = dtype == dtypes.master and self.shard.device == storage.state_store.device
         self.low_precision = None if alike else owned
         """The part of `shard` that mirrors `master`, in a narrower dtype or on another device, if there is one."""
         self.master = owned if alike else storage.state_store.zeros(len(layout.state), dtypes.master)
+        self._as_updated: torch.Tensor | None = None
         if earlier is not None:
+            self._streams.host_waits_for_copies()
             evict(self.shard.copy_(earlier), self.master.copy_(owned))
+
+    @property
+    def mirror_is_remote(self) -> bool:
+        """The update on the host then only writes to `low_precision`, and edits must have been adopted before."""
+        return self.low_precision is not None and self.low_precision.device != self.master.device
 
     def own(self, index: int) -> torch.Tensor:
         """One parameter's part of `shard`."""
@@ -47,14 +68,16 @@ class FlatWeights:
     def write(self, index: int, value: torch.Tensor) -> None:
         """Take this rank's part of one parameter's full value. Masters get it before any rounding."""
         slot, flat = self._layout.slots[index], value.reshape(-1)
+        self._streams.host_waits_for_copies()
         self.own(index).copy_(self.part_of(index, flat))
         if self.low_precision is not None:
             self.master[slot.within(self._layout.state)].copy_(flat[self._layout.state.within(slot)])
         evict(self.shard, self.master)
 
     def gather(self, full: torch.Tensor, transport: Transport | None) -> Transfer:
-        full[self._layout.weights.within(self._layout.whole)].copy_(self.shard, non_blocking=True)
-        evict(self.shard)
+        self._streams.copy(full[self._layout.weights.within(self._layout.whole)], self.shard)
+        if self.is_on_disk:
+            evict(self.shard)
         if transport:
             yield from transport.gather(full)
 
@@ -65,11 +88,20 @@ class FlatWeights:
     def adopt(self, index: int, edited: torch.Tensor) -> None:
         """Keep what was written to a copy of `own(index)`. Elements that were not keep their precision."""
         if (own := self.own(index)).data_ptr() != edited.data_ptr():
+            self._streams.host_waits_for_copies()
             adopt_edits(own, edited)
         evict(self.shard)
 
     def adopt_edits_into_masters(self) -> None:
-        """An update does this by itself."""
-        if self.low_precision is not None:
+        """An update does this by itself, unless the mirror is remote."""
+        if self.low_precision is None:
+            return
+        if self._as_updated is None or not torch.equal(fingerprint(self.low_precision), self._as_updated):
+            self._streams.host_waits_for_copies()
             adopt_edits(self.master, self.low_precision)
             evict(self.shard, self.master)
+
+    def note_updated(self) -> None:
+        """Remember what a remote mirror holds, so that it need not be downloaded to look for edits."""
+        if self.low_precision is not None and self.mirror_is_remote:
+            self._as_updated = fingerprint(self.low_precision)

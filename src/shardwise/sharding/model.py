@@ -10,10 +10,7 @@ from torch.optim import Optimizer
 from shardwise import torch_internals as internals
 from shardwise.distributed.coordinator import Call, Coordinator, Level, Request, digest
 from shardwise.distributed.groups import ProcessGroups
-from shardwise.distributed.transports import Transfer, finish
 from shardwise.errors import UsageError
-from shardwise.offload.disk import evict
-from shardwise.offload.stores import Store
 from shardwise.sharding.driver import Driver, Untrained
 from shardwise.sharding.edits import Edits
 from shardwise.sharding.executor import Executor
@@ -21,6 +18,7 @@ from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.sharding.gradients import Gradients
 from shardwise.sharding.parameter import ShardedParameter, require_same_kind, sharded_parameter
 from shardwise.sharding.platform import Platform
+from shardwise.sharding.publication import Publication
 from shardwise.sharding.scheduler import Budgets, Scheduler
 from shardwise.sharding.strangers import Strangers
 from shardwise.sharding.tensors.gathered import GatheredTensor, WholeCopy
@@ -52,6 +50,7 @@ class ShardedModel:
         self.gradients = Gradients(self)
         self.edits = Edits(self)
         self.strangers = Strangers(platform.module)
+        self.publication = Publication(self)
         self.executor = Executor(self)
         self.scheduler = Scheduler(budgets, self.executor)
         self.optimizer: Optimizer | None = None
@@ -173,23 +172,14 @@ class ShardedModel:
 
     def publish(self) -> None:
         """After an update, hand each rank's new weights to the ranks that keep them too."""
-        transfers: list[Transfer] = []
         for buffer in self.buffers:
-            shard = buffer.weights.shard
-            if buffer.publish_over and buffer.storage.weight_store == Store(self.groups.device):
-                transfers.append(buffer.publish_over.gather(shard))
-                next(transfers[-1])
-            elif buffer.publish_over:  # offloaded shards pass through the device one at a time
-                staged = shard.to(self.groups.device)
-                finish(buffer.publish_over.gather(staged))
-                evict(shard.copy_(staged))
-        with self.timeline.waiting():
-            for transfer in transfers:
-                finish(transfer)
+            buffer.weights.note_updated()
+        self.publication.start()
         self.update_count += 1
 
     def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None, *, allow_displaced: bool = False) -> None:
         """Bring masters up to date with whatever the script has written to the weights."""
+        self.publication.finish()
         self.scheduler.release_idle()
         for unit in self.units if self.scheduler.has_pins else ():
             unit.adopt_edits()

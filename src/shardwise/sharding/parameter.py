@@ -17,7 +17,7 @@ from shardwise.errors import UsageError
 from shardwise.offload.disk import evict
 from shardwise.sharding.cut import Cut
 from shardwise.sharding.spec import ParameterSpec
-from shardwise.sharding.tensors.parameters import HANDLE, plain_class, sharded_class, unsharded_class
+from shardwise.sharding.tensors.parameters import HANDLE, arriving_class, plain_class, sharded_class, unsharded_class
 from shardwise.sharding.tensors.shards import GradientShard, WeightShard
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ class ShardedParameter:
         self.came_in = tensor.dtype
         self._placeholders: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
         self._bound_to: torch.Tensor | None = None
+        self._arriving: torch.Tensor | None = None
         self._known_version = 0
         self._aliases: list[tuple[torch.Tensor, int, weakref.ref[torch.Tensor]]] = []
         self._alias_was_written = False
@@ -101,6 +102,21 @@ class ShardedParameter:
         """Let go of the memory."""
         self._bound_to = None
         self._point_at(self._blank, sharded_class)
+
+    def await_arrival(self) -> None:
+        """Its memory is being written on another stream. The first use waits for that."""
+        self._alias_was_written = self.was_written()
+        self._arriving, self._bound_to = self._bound_to, None
+        self._point_at(self._blank, arriving_class)
+
+    def has_arrived(self) -> None:
+        view, self._arriving = self._arriving, None
+        if view is not None:
+            self.bind(view)
+
+    def has_aliases(self) -> bool:
+        """Whether the script holds another tensor over a resident parameter's memory."""
+        return self._bound_to is None or internals.has_views(self._bound_to, besides=1)
 
     @functools.cached_property
     def _blank(self) -> torch.Tensor:
@@ -190,6 +206,8 @@ class ShardedParameter:
 
     def view(self) -> torch.Tensor:
         """The full weights, while its unit has them."""
+        if self._arriving is not None:
+            self.model.publication.finish(self.unit)
         return self.buffer.view(self.index)
 
     def master(self) -> torch.Tensor:
@@ -226,6 +244,7 @@ class ShardedParameter:
         """Set its weights, and its masters without rounding. Every rank passes the same value."""
         box = self.spec.split.box_of(whole) if self.spec.split else whole
         self.model.scheduler.release_idle()
+        self.model.publication.finish(self.unit)
         self.reclaim()
         self.buffer.weights.write(self.index, box)
         self.refresh_gathered(box)

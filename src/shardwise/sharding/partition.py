@@ -29,6 +29,8 @@ class UnitPlan:
     parameters: list[ShardedParameter] = field(default_factory=list)
     modules: Sequence[nn.Module] = ()
     """The modules whose forward needs these parameters gathered."""
+    users: list[nn.Module] = field(default_factory=list)
+    """The same for parameters that stay whole."""
 
 
 def plan_units(root: ModuleNode, zero: Zero) -> list[UnitPlan]:
@@ -44,6 +46,7 @@ def plan_units(root: ModuleNode, zero: Zero) -> list[UnitPlan]:
                 buckets.append(UnitPlan(node.name, False))
                 filled = 0
             buckets[-1].parameters += resident
+            buckets[-1].users += [node.module] * node.has_forward
             filled += _size(resident)
     return [*units[:1], *_join_tiny(units[1:]), *buckets]
 

@@ -8,7 +8,7 @@ import torch
 
 from shardwise.distributed.heap import release_freed_pages
 from shardwise.distributed.pool import BufferPool
-from shardwise.distributed.transports import Transfer, finish
+from shardwise.distributed.streams import Transfer, finish
 from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.sharding.parameter import ShardedParameter
 from shardwise.sharding.partition import UnitPlan, plan_buffers
@@ -46,6 +46,7 @@ class Unit:
         """Its place among the model's units."""
         self.name = plan.name
         self.modules = plan.modules
+        self.users = plan.users
         self.parameters = plan.parameters
         self.reshards = plan.reshards
         self.state = UnitState.SHARDED if plan.reshards else UnitState.UNSHARDED
@@ -85,7 +86,7 @@ class Unit:
         transfers = []
         for buffer in self.buffers:
             full = pool.take(len(buffer.layout.whole), buffer.storage.dtypes.compute, self.device)
-            transfer = buffer.weights.gather(full, buffer.gather_over)
+            transfer = self.model.groups.streams.overlapped(buffer.weights.gather(full, buffer.gather_over))
             if keep:
                 buffer.full, self.state = full, UnitState.GATHERED
                 self._gathers.append(transfer)

@@ -25,13 +25,13 @@ def sum_of_squares(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat(norms).square().sum()
 
 
-def update(jobs: Sequence[tuple[Scalars, Operands]]) -> None:
+def update(jobs: Sequence[tuple[Scalars, Operands]], *, adopts_edits: bool) -> None:
     """Adam only. torch's own step for the other algorithms is already made of multi-tensor operations."""
     for scalars, batch in _batches(jobs):
         assert isinstance(scalars, AdamScalars)
         masters, low_precision, gradients, exp_avgs, exp_avg_sqs = zip(*batch, strict=True)
         for master, half in zip(masters, low_precision, strict=True):
-            if half is not None:
+            if half is not None and adopts_edits:
                 adopt_edits(master, half)
         stored = (masters, gradients, exp_avgs, exp_avg_sqs)
         wide = [[tensor.float() for tensor in column] for column in stored]

@@ -12,6 +12,7 @@ Checksum = int | torch.Tensor
 """A tensor stays on its device until it is compared. Sums wrap around."""
 
 _PIECE = 1 << 18
+_ROW = 512
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
@@ -22,6 +23,13 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
     for piece in flat.view(torch.int16 if flat.itemsize > 1 else torch.uint8).split(_PIECE) if flat.numel() else ():
         total = total * 1_000_003 + (piece * weights[: len(piece)]).sum()
     return total
+
+
+def fingerprint(flat: torch.Tensor) -> torch.Tensor:
+    """A cheaper one for a large buffer of whole 8-byte words: their sums by row and by column, and those left over."""
+    words = flat.view(torch.int64)
+    table = words[: len(words) // _ROW * _ROW].view(-1, _ROW)
+    return torch.cat([table.sum(0), table.sum(1), words[table.numel() :]])
 
 
 def checksum_of_operands(operands: Any) -> Checksum:

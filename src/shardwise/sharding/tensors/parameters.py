@@ -168,6 +168,24 @@ class ReshardedParameter(ManagedParameter):
         return nn.Parameter(as_plain(self), self.requires_grad)
 
 
+class ArrivingParameter(ManagedParameter):
+    """Its new weights are on their way from other ranks, and it has its true shape over a single NaN until used."""
+
+    @classmethod
+    @internals.never_compiled
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not (reads_no_values(func) or function_name(func) in _AUTOGRAD_CALLS):
+            arriving = flatten((args, kwargs), ArrivingParameter)
+            for parameter in map(_handle, arriving):
+                parameter.model.publication.finish(parameter.unit)
+            if arriving:
+                return func(*args, **kwargs or {})
+        with internals.without_subclass_functions():
+            return func(*args, **kwargs or {})
+
+
 def plain_class(kind: type[nn.Parameter]) -> type[nn.Parameter]:
     """The class that a parameter had before it was sharded."""
     return kind.plain if issubclass(kind, ManagedParameter) else kind
@@ -183,6 +201,7 @@ def _class_beside(ours: type, plain: type) -> type:
 
 unsharded_class = functools.cache(functools.partial(_class_beside, ManagedParameter))
 sharded_class = functools.cache(functools.partial(_class_beside, ReshardedParameter))
+arriving_class = functools.cache(functools.partial(_class_beside, ArrivingParameter))
 
 
 def _targets(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[ReshardedParameter]:

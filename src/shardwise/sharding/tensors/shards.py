@@ -120,6 +120,7 @@ class WeightShard(_ParameterShard):
         if self.parameter:
             self.parameter.model.edits.begin()
             self.parameter.model.scheduler.release_idle()
+            self.parameter.model.groups.streams.host_waits_for_copies()
         return self.read()
 
     def commit(self, local: torch.Tensor) -> None:

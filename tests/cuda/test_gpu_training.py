@@ -2,17 +2,13 @@
 
 import pytest
 import torch
-from ranks import run_ranks
+from gpus import on_gpus
 from twin import STAGES, Mlp, Twin, adamw, config_for, engine_for, inputs, seeded, sgd, train_step
 
 import shardwise
 from shardwise.optim.plain import Lamb
 
 pytestmark = pytest.mark.gpu
-
-
-def on_gpus(function, *args):
-    return run_ranks(min(2, torch.cuda.device_count()), function, *args, backend="nccl")
 
 
 def _loss(model, rank, batch):
@@ -46,7 +42,7 @@ def _against_the_cpu(stage, folder):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_fp32_matches_one_cpu_process_with_every_offload(stage, tmp_path):
-    on_gpus(_against_the_cpu, stage, tmp_path)
+    on_gpus(2, _against_the_cpu, stage, tmp_path)
 
 
 def _half_precision(stage, block, folder):
@@ -66,7 +62,7 @@ def _half_precision(stage, block, folder):
 @pytest.mark.parametrize("block", ["fp16", "bf16"])
 @pytest.mark.parametrize("stage", [1, 3])
 def test_half_precision_follows_fp32_and_notices_overflow(stage, block, tmp_path):
-    on_gpus(_half_precision, stage, block, tmp_path)
+    on_gpus(2, _half_precision, stage, block, tmp_path)
 
 
 def _host_syncs():
@@ -81,7 +77,7 @@ def _host_syncs():
 
 
 def test_a_step_makes_the_host_wait_once():
-    assert set(on_gpus(_host_syncs)) == {1}
+    assert set(on_gpus(2, _host_syncs)) == {1}
 
 
 def _own_loop(offload_policy):
@@ -99,4 +95,4 @@ def _own_loop(offload_policy):
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_fully_shard(offload):
-    on_gpus(_own_loop, shardwise.CPUOffloadPolicy() if offload else None)
+    on_gpus(2, _own_loop, shardwise.CPUOffloadPolicy() if offload else None)
