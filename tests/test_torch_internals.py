@@ -213,7 +213,8 @@ def test_what_surrounds_a_call():
         False,
     )
     with torch.autograd.graph.save_on_cpu(), torch.profiler.profile(acc_events=True):
-        assert (internals.saved_tensor_hooks_allowed(), internals.is_profiled()) == (False, True)
+        assert len(internals.saved_tensor_hooks()) == 2 and internals.is_profiled()
+    assert internals.saved_tensor_hooks() is None
     assert torch.func.grad(lambda x: x * internals.in_func_transform())(torch.ones(())) == 1
     callers = []
     nn.Identity().apply(
@@ -241,10 +242,31 @@ def test_modules():
     assert list(torch.compile(nn.PReLU()).state_dict()) == [f"{internals.COMPILED_PREFIX}weight"]
     setattr(module, internals.MODULE_CALL, lambda: "hooked")
     assert module() == "hooked"
-    module.compile()
-    assert internals.COMPILED_CALL in vars(module)
-    setattr(module, internals.COMPILED_CALL, lambda: "called")
-    assert module() == "called"
+
+
+def test_frames_can_be_kept_from_the_compiler():
+    graphs = []
+
+    def inner(x):
+        return x.sin()
+
+    def passed_over(x):
+        return inner(x.cos())
+
+    def hidden(x):
+        return inner(x.cos())
+
+    def switching(x):
+        compiler = internals.set_compiler(None)
+        x = inner(x)
+        internals.set_compiler(compiler)
+        return x
+
+    for function in (passed_over, hidden, switching):
+        internals.leave_uncompiled(function, with_callees=function is hidden)
+        torch.compiler.reset()
+        torch.compile(function, backend=lambda graph, _: graphs.append(graph.code) or graph)(torch.ones(1))
+    assert len(graphs) == 1 and "sin" in graphs[0] and "cos" not in graphs[0]
 
 
 def test_an_fsdp_module_can_do_without_fsdps_state():

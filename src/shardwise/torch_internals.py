@@ -75,6 +75,8 @@ without_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._Disable
 """Hides our own bookkeeping from dispatch modes, which would slow it down or record it."""
 never_compiled = _disable_dynamo
 """For what leads to the scheduler, which cannot be traced. The public decorator would import the compiler at once."""
+set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
+"""Sets what compiles the Python frames that start from now on, or None, and returns what did before."""
 foreach_norm, foreach_mul_, foreach_copy_ = torch._foreach_norm, torch._foreach_mul_, torch._foreach_copy_
 fused_adam_ = torch._fused_adam_
 FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar
@@ -85,6 +87,13 @@ CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 _FUSED_STEPS = ("aten::_fused_adam_", "aten::_fused_adamw_", "aten::_fused_adagrad_", "aten::_fused_sgd_")
 _FOREACH_REDUCTIONS = ("norm", "max", "powsum", "mm")
+
+
+def leave_uncompiled(function: Callable[..., Any], *, with_callees: bool) -> None:
+    """The compiler passes over its frame. Unlike `never_compiled`, this costs a call nothing."""
+    frames = _C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
 
 
 class UntracedDispatchMode(TorchDispatchMode):
@@ -160,10 +169,12 @@ def announcement() -> Any:
     return _C._get_obj_in_tls(_ANNOUNCEMENT) if _C._is_key_in_tls(_ANNOUNCEMENT) else None
 
 
-def saved_tensor_hooks_allowed() -> bool:
-    """Such hooks do not nest. Ours must not hide those of activation checkpointing, or the user's."""
-    autograd = _C._autograd
-    return bool(autograd._saved_tensors_hooks_is_enabled() and autograd._top_saved_tensors_default_hooks(True) is None)
+saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+
+
+def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
+    """The pair that is in effect. Such hooks do not nest."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[no-any-return]
 
 
 # Modules
@@ -177,7 +188,6 @@ SAVE_TO_STATE_DICT = "_save_to_state_dict"
 RESET_PARAMETERS = ("reset_parameters", "_reset_parameters")
 COMPILED_PREFIX = "_orig_mod."
 MODULE_CALL = "_call_impl"
-COMPILED_CALL = "_compiled_call_impl"
 FSDP_STATE = "_get_fsdp_state"
 """The method of an `FSDPModule` through which torch's own functions reach FSDP2."""
 

@@ -19,10 +19,11 @@ def shard_blocks(model, **options):
 class Loop:
     """`layout` is a stage, a config, "fully_shard", a mesh's shape for that, or None for the twin."""
 
-    def __init__(self, layout, build=Mlp, make_optimizer=sgd, loss_of=plain_loss):
+    def __init__(self, layout, build=Mlp, make_optimizer=sgd, loss_of=plain_loss, device="cpu", **options):
         self.model, self.engine, self.loss_of, self.is_twin = seeded(build), None, loss_of, layout is None
         if layout == "fully_shard" or isinstance(layout, tuple):
-            shard_blocks(self.model, mesh=init_device_mesh("cpu", layout) if isinstance(layout, tuple) else None)
+            mesh = init_device_mesh(device, layout) if isinstance(layout, tuple) else None
+            shard_blocks(self.model, mesh=mesh, **options)
         self.optimizer = make_optimizer(self.model.parameters())
         if isinstance(layout, int | dict):
             config = layout if isinstance(layout, dict) else config_for(layout)

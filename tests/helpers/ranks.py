@@ -1,6 +1,6 @@
 """Run a function on several real ranks over gloo."""
 
-import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import tempfile
@@ -67,4 +67,5 @@ def _rank_main(rank, world_size, folder, backend, function, args, kwargs):
     except BaseException:
         (folder / f"error{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)
+    multiprocessing.util._run_finalizers(0)  # a rank stays for as long as others may read from it
     os._exit(0)

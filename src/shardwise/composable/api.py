@@ -107,14 +107,15 @@ def fully_shard(
     check_model("fully_shard", coordinator, root, [plan], {"mp_policy": repr(policy), "mesh": repr(placement)})
     # Nothing above has changed the model, so after an error there it is as the caller made it.
     boxes = {_put_box_in_place(root, parameter) for parameter in parameters if parameter.spec.split}
-    values = InitialValues(root, groups, ignored=ignored, boxes=boxes, may_follow=True)
-    model = ShardedModel(TorchPlatform(root), groups, coordinator, masters_are_visible=True)
+    values = InitialValues(root, groups, ignored=ignored, boxes=boxes, may_follow=True, store=Store(home.device))
+    platform = TorchPlatform(root)
+    model = ShardedModel(platform, groups, coordinator, masters_are_visible=True)
     _take_over_inner_units(model, root)
     for each in modules:
         become_sharded(each)
     (unit,) = build_units(model, [plan], values)
     unit.policy.reshard_after_forward = None if reshard_after_forward is None else bool(reshard_after_forward)
-    Registration(unit, mesh, policy, values.initialisation)
+    Registration(unit, mesh, policy, values.initialisation, platform.wrappers)
     follow_optimizers()
     return module
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from shardwise import torch_internals as internals
-from shardwise.composable.registration import Registration, registration_of, registrations_in
+from shardwise.composable.registration import REGISTRATION, Registration, registration_of, registrations_in
 from shardwise.composable.state_dicts import entry_for
 from shardwise.construction.meta import rewind_generators
 from shardwise.errors import ConfigError, UsageError
@@ -37,6 +37,11 @@ class ShardedModule(internals.ModuleWithOwnApply, FSDPModule, nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self.plain_class,), *super().__reduce_ex__(protocol)[2:]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "forward" and vars(self).get(REGISTRATION):
+            registration_of(self).wrappers.mend()
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:  # type: ignore[override]
         """Gather this unit, until `reshard` or the end of its next forward. With `async_op`, do not wait."""
@@ -107,7 +112,7 @@ class ShardedModule(internals.ModuleWithOwnApply, FSDPModule, nn.Module):
         return self
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
-        """Whole tensors on the CPU, and DTensors for `torch.distributed.checkpoint`. All ranks call it."""
+        """Whole tensors on the CPU, and DTensors for `torch.distributed.checkpoint`."""
         state = super().state_dict(prefix=prefix, keep_vars=True, destination=destination)
         if not keep_vars:
             for registration in self._registrations(recurse=True):

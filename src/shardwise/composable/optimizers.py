@@ -55,7 +55,14 @@ def _step_on_shards(
     parameters = _parameters(optimizer)
     if any(map(callable, (*args, *kwargs.values()))) or has_step_hooks([optimizer]) or not parameters:
         return step(*args, **kwargs)  # a closure or a hook must see the whole parameters
-    _agree_to_step(optimizer, parameters)
+    with contextlib.ExitStack() as stack:
+        for model in {parameter.model for parameter in parameters}:
+            stack.enter_context(model.edits.changing())
+        _agree_to_step(optimizer, parameters)
+        return _run_on_masters(optimizer, parameters, functools.partial(step, *args, **kwargs))
+
+
+def _run_on_masters(optimizer: Optimizer, parameters: list[ShardedParameter], step: Callable[[], Any]) -> Any:
     known: dict[ShardedParameter, ShardRow] = vars(optimizer)[_ROWS]
     for parameter in parameters:
         if parameter.trainable and parameter not in known:
@@ -69,7 +76,7 @@ def _step_on_shards(
                 stack.enter_context(only({t for t in group["params"] if not sharded_parameter(t)}, group))
             if any(row.parameter.buffer.weights.is_offloaded for row in rows):
                 stack.enter_context(using_own_cores())
-            return step(*args, **kwargs)
+            return step()
     finally:
         for row in rows:
             row.master.grad = None
@@ -107,10 +114,11 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if not (parameters := sorted(_parameters(optimizer), key=_place)):
         return
     adopt(optimizer)
-    _agree_to_step(optimizer, parameters)
+    with parameters[0].model.edits.changing():
+        _agree_to_step(optimizer, parameters)
+        for parameter in parameters:
+            parameter.model.in_optimizer_step = True
     order = groups.group_order(optimizer)
-    for parameter in parameters:
-        parameter.model.in_optimizer_step = True
     for parameter in parameters:  # torch's multi-tensor steps compare dtypes and devices below Python
         parameter.show(as_visible=True)
     # An optimizer that gathers must meet the parameters in the same order on all ranks.

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from shardwise import torch_internals as internals
 from shardwise.construction.meta import Initialisation
 from shardwise.errors import ConfigError
-from shardwise.platforms.pytorch.methods import WrappedMethod
+from shardwise.platforms.pytorch.methods import WrappedMethod, Wrappers
 from shardwise.precision.casting import cast_floating
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.unit import Sync, Unit
@@ -33,22 +33,23 @@ def registration_of(module: nn.Module) -> "Registration":
 
 class Registration:
     def __init__(
-        self, unit: Unit, mesh: DeviceMesh | None, policy: MixedPrecisionPolicy, initialisation: Initialisation
+        self,
+        unit: Unit,
+        mesh: DeviceMesh | None,
+        policy: MixedPrecisionPolicy,
+        initialisation: Initialisation,
+        wrappers: Wrappers,
     ) -> None:
         self.unit = unit
         self.initialisation = initialisation
+        self.wrappers = wrappers
         self._mesh = mesh
         self._policy = policy
         self._gradient_sync = self._all_reduce = True
         self._held = False
         for module in unit.modules:
             vars(module)[REGISTRATION] = self
-            if vars(module).get(internals.COMPILED_CALL):  # `module.compile()` came first: gather around that
-                vars(module)["forward"].yields_to_compiler = True
-                WrappedMethod(module, internals.COMPILED_CALL, unit.visit)
-                WrappedMethod(module, internals.COMPILED_CALL, functools.partial(self._forward, module))
-            else:
-                WrappedMethod(module, "forward", functools.partial(self._forward, module))
+            self.wrappers.add(module, "forward", functools.partial(self._forward, module))
             if callable(getattr(module, "generate", None)):
                 self.watch(module, "generate")
 

@@ -11,13 +11,13 @@ from shardwise.torch_internals import called_from
 
 
 def entry_for(shard: Shard) -> torch.Tensor:
-    """A whole tensor on the CPU, which any one rank can save, and whose edits reach the shards. All ranks call it.
+    """A whole tensor on the CPU, which any one rank can save, and whose edits reach the shards.
 
     `torch.distributed.checkpoint` gets a DTensor instead, cut as FSDP2 cuts, so that no rank holds the whole model.
     """
     cut = shard.cut
     if not cut.shape or not called_from("torch.distributed.checkpoint"):
-        return WholeCopy.gather(shard, torch.device("cpu")).view()
+        return WholeCopy.of(shard, torch.device("cpu")).view()
     if cut.split:
         shard.barrier("a read")
         return cut.split.distributed(cut.gather_box(shard.read()))

@@ -48,4 +48,5 @@ def build_units(
             model.platform.wrap(module, "forward", unit.visit)
     model.publication.overlap_with_forward()
     model.strangers.accept_present()
+    model.barrier("the end of sharding")  # from here on any rank may read alone
     return units

@@ -12,6 +12,7 @@ from shardwise.construction.init import InitContext
 from shardwise.construction.weight_files import WeightFiles
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.errors import ConfigError
+from shardwise.offload.stores import Store
 from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ class InitialValues:
         ignored: Parameters to leave alone.
         boxes: Parameters that are only this rank's box of a larger tensor.
         may_follow: This is one of several calls of `fully_shard`, after which the script may yet load weights.
+        store: Where meta tensors' shards lie meanwhile. Without one they are initialised on the host, and so draw the
+            numbers of plain construction.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class InitialValues:
         ignored: Set[torch.Tensor] = frozenset(),
         boxes: Set[torch.Tensor] = frozenset(),
         may_follow: bool = False,
+        store: Store | None = None,
     ) -> None:
         self._model = model
         self._groups = groups
@@ -47,8 +51,12 @@ class InitialValues:
                 raise ConfigError("this model has been through fully_shard; train it with a loop of your own")
             if not (isinstance(owner, InitContext) or owner.masters_are_visible or parameters >= set(owner.parameters)):
                 raise ConfigError("this model shares parameters with another that is sharded; put both in one module")
+            if not owner.masters_are_visible:
+                for parameter in owner.parameters:
+                    parameter.fetch_copies()
+                owner.barrier("the hand-over of sharded parameters")
             owner.adopt_edits(allow_displaced=True)
-            if isinstance(owner, InitContext) and owner.groups.ranks == groups.ranks:
+            if isinstance(owner, InitContext) and owner.edits_in_parts and owner.groups.ranks == groups.ranks:
                 owner.edits.compare()
         self._files = None if weights is None else WeightFiles(weights, model)
         if self._files and self._files.missing and torch.distributed.get_rank() == groups.ranks[0]:
@@ -57,7 +65,9 @@ class InitialValues:
         blank = {name: t for name, t in tensors if t.is_meta and not (self._is_stored(t) or t in ignored)}
         self.initialisation = meta.Initialisation(model, groups.device)
         if blank:
-            self.initialisation = meta.initialise(model, blank, groups, boxes)
+            host = torch.device("cpu")
+            place = (groups, store) if store else (groups.on(host), Store(host))
+            self.initialisation = meta.initialise(model, blank, *place, boxes)
         if not may_follow:
             self.initialisation.refuse_unset()
 

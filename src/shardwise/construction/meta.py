@@ -11,6 +11,7 @@ from shardwise import torch_internals as internals
 from shardwise.construction.init import InitContext
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.errors import ConfigError
+from shardwise.offload.stores import Store
 from shardwise.sharding.parameter import sharded_parameter
 
 
@@ -67,10 +68,10 @@ def replace_meta(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def initialise(
-    model: nn.Module, blank: Mapping[str, torch.Tensor], groups: ProcessGroups, boxes: Set[torch.Tensor]
+    model: nn.Module, blank: Mapping[str, torch.Tensor], groups: ProcessGroups, store: Store, boxes: Set[torch.Tensor]
 ) -> Initialisation:
     """Fill the meta tensors in `blank`, and leave all others as they are. Initialisers cannot fill `boxes`."""
-    context, device, before = InitContext(groups), groups.device, _random_state(groups.device)
+    context, device, before = InitContext(groups, store), groups.device, _random_state(groups.device)
     for name, tensor in blank.items():
         replace_meta(tensor, torch.full(tensor.shape, _unset(tensor.dtype), dtype=tensor.dtype, device=device))
         if isinstance(tensor, nn.Parameter) and tensor not in boxes:

@@ -2,6 +2,7 @@
 
 In a *round* every rank sends every other a few integers: its requests, or the call that it is waiting in. All then
 carry out the union of the requests in one order. A waiting rank keeps serving rounds until the others have caught up.
+A round in which a rank is absent is *void*: nothing is served.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import itertools
 import json
 import struct
 import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,15 +20,18 @@ from enum import IntEnum
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 from shardwise.distributed.streams import finish
 from shardwise.distributed.transports import Transport
+from shardwise.distributed.watchdog import Patience, Watchdog, is_blocked
 from shardwise.errors import RankLostError, RankMismatchError
 
 Request = tuple[int, int]
 """An action, and the number of what it acts on. Lower actions are served first."""
 
 _REQUESTS_PER_ROUND = 16
+_PATIENCE_WITH_COMPUTATION = 3.0
 _MESSAGE = struct.Struct(f"<200piB??B{2 * _REQUESTS_PER_ROUND}i")
 
 
@@ -39,6 +44,9 @@ class Level(IntEnum):
     BACKWARD = 3
     COLLECTIVE = 4
     JOINED = 5
+    ABSENT = 6
+    """The rank's script is elsewhere, and its watchdog stands in."""
+    EXITED = 7
 
 
 @dataclass(frozen=True)
@@ -51,13 +59,22 @@ class Call:
     """At the end of a backward: the ranks must confer, even if all are in the same call."""
 
 
-_RUNNING = Call(Level.RUNNING, "")
+_RUNNING, _ABSENT, _EXITED = (Call(level, "") for level in (Level.RUNNING, Level.ABSENT, Level.EXITED))
 
 
 class Server(Protocol):
     """A model, as the other ranks need it."""
 
+    in_optimizer_step: bool
+
+    @property
+    def is_computing(self) -> bool:
+        """It will soon come to a round by itself."""
+
     def serve(self, requests: list[Request]) -> None: ...
+
+    def answer(self, action: str, **fields: Any) -> Any:
+        """A rank that acts alone asks this, on the side channel's thread."""
 
     def confer_after_backward(self) -> None:
         """Called on all ranks at once, when their backwards have ended differently or with news."""
@@ -74,6 +91,18 @@ class Registry:
         self.lock = threading.RLock()
         self.editing = False
         """No round has passed since all ranks agreed that they are editing."""
+        self.watchdog: Watchdog | None = None
+        self.exchanges = 0
+        """So far. All ranks count alike."""
+        self.last_present = time.monotonic()
+        self.last_was_void = False
+        self.may_be_read = False
+        """A model has weights that no rank holds whole."""
+
+    def server(self, model: int) -> Server:
+        if (server := self.servers.get(model)) is None:
+            raise RankMismatchError(f"another rank still uses a sharded model that rank {dist.get_rank()} has deleted")
+        return server
 
 
 class Coordinator:
@@ -85,7 +114,7 @@ class Coordinator:
         self._enabled = enabled and transport is not None
         self.number = next(registry.numbers)
         self.lock = registry.lock
-        """Held by a thread while it schedules or communicates."""
+        """Held by a thread while it schedules, communicates or changes shards. The rank is never absent meanwhile."""
         self.rank = transport.index if transport else 0
         self.size = transport.size if transport else 1
 
@@ -94,21 +123,26 @@ class Coordinator:
         return self._registry.editing
 
     def begin_editing(self) -> None:
-        """After a barrier: until the next round, no rank can be asked for what it holds."""
+        """After a barrier: until the next round, no rank can be asked for its gradients or state."""
         self._registry.editing = True
+
+    def expect_reads(self) -> None:
+        """Have this rank stay at exit for others that may still read its shards."""
+        self._registry.may_be_read |= self._enabled
 
     def served_by(self, server: Server) -> None:
         self._registry.servers[self.number] = server
 
-    def request(self, requests: Sequence[Request]) -> None:
-        """Have every rank serve these requests, and serve theirs."""
-        for start in range(0, len(requests), _REQUESTS_PER_ROUND):
-            self._round(_RUNNING, requests[start : start + _REQUESTS_PER_ROUND])
+    def request(self, requests: Sequence[Request], patience: Patience | None = None) -> bool:
+        """Have every rank serve these requests, and serve theirs. Returns False if, with `patience`, one was absent."""
+        batches = (requests[at : at + _REQUESTS_PER_ROUND] for at in range(0, len(requests), _REQUESTS_PER_ROUND))
+        return all(self._round(_RUNNING, batch, patience) for batch in batches)
 
-    def wait(self, call: Call) -> Call:
+    def wait(self, call: Call, patience: Patience | None = None) -> Call:
         """Serve other ranks until this one may go on. Returns `call`, or the one that a joined rank must share."""
         while True:
-            waiting = self._round(call, [])
+            if not (waiting := self._round(call, [], patience)):
+                return call
             models, calls = zip(*waiting, strict=True)
             lowest: Call = min(calls, key=lambda other: other.level)
             if lowest.level >= Level.COLLECTIVE:
@@ -119,19 +153,21 @@ class Coordinator:
                 return lowest
             if lowest.level == Level.BACKWARD and (lowest.has_news or len(set(waiting)) > 1):
                 for model in sorted({model for model, other in waiting if other.level == Level.BACKWARD}):
-                    self._server(model).confer_after_backward()
+                    self._registry.server(model).confer_after_backward()
             if call.level == lowest.level:
                 return call
 
     def share(self, row: torch.Tensor) -> torch.Tensor:
-        """Stack every rank's 1-D CPU tensor. All ranks must be known to be here, as after a wait at TOGETHER."""
+        """Stack every rank's 1-D CPU tensor. All ranks must be known to be here, as after a barrier."""
         if self._transport is None:
             return row.unsqueeze(0)
         if self._registry.lost:
             raise self._registry.lost  # the connections are closed, and another attempt would blame the wrong rank
         table = torch.cat([row] * self.size)
         try:
-            finish(self._transport.gather(table))
+            with self.lock:
+                self._registry.exchanges += 1
+                finish(self._transport.gather(table))
         except RankLostError as error:
             self._registry.lost = error
             raise
@@ -169,21 +205,66 @@ class Coordinator:
                 self._registry.hang_up()
             raise
 
-    def _server(self, model: int) -> Server:
-        if (server := self._registry.servers.get(model)) is None:
-            raise RankMismatchError(f"another rank still uses a sharded model that rank {self.rank} has deleted")
-        return server
+    @property
+    def is_alone(self) -> bool:
+        """A rank was absent from this one's last round."""
+        return self._registry.last_was_void
 
-    def _round(self, call: Call, requests: Sequence[Request]) -> list[tuple[int, Call]]:
-        """Serve what any rank asks for. Returns each rank's model and call."""
-        self._registry.editing = False
-        messages = self._exchange(call, requests) if self._enabled else [(self.number, call, requests)]
+    def stand_in(self, number: int, patience: Patience) -> bool:
+        """On the watchdog's thread: be absent from this round, if the script is. Returns False if it is too soon."""
+        registry = self._registry
+        if registry.exchanges > number or registry.lost:
+            return True
+        if not self.lock.acquire(blocking=False):
+            return False
+        try:
+            servers = [server for held in registry.servers.valuerefs() if (server := held())]
+            least = _PATIENCE_WITH_COMPUTATION * any(server.is_computing for server in servers)
+            is_away = time.monotonic() - registry.last_present >= max(patience.seconds, least)
+            is_away &= not any(server.in_optimizer_step for server in servers)
+            if registry.exchanges == number and is_away and (not patience.only_if_blocked or is_blocked()):
+                with contextlib.suppress(RankLostError):  # the script hears of it in its next round
+                    self._exchange(_ABSENT, [])
+            return registry.exchanges > number
+        finally:
+            self.lock.release()
+
+    def stay_until_all_exit(self) -> None:
+        """At exit: be absent from every round, since another rank may yet read weights."""
+        with contextlib.suppress(RankLostError):
+            while any(call.level != Level.EXITED for _, call, _ in self._exchange(_EXITED, [])):
+                pass
+
+    def _round(self, call: Call, requests: Sequence[Request], patience: Patience | None) -> list[tuple[int, Call]]:
+        """Serve what any rank asks for. Returns each rank's model and call, or nothing if `patience` ran out."""
+        registry = self._registry
+        registry.editing = False
+        if not self._enabled:
+            return self._serve([(self.number, call, requests)])
+        with self.lock:
+            while True:
+                if patience and registry.watchdog:
+                    registry.watchdog.round_begins(registry.exchanges, patience, after_void=registry.last_was_void)
+                messages = self._exchange(call, requests)
+                if patience and registry.watchdog:
+                    registry.watchdog.round_ends()
+                levels = [theirs.level for _, theirs, _ in messages]
+                registry.last_was_void = max(levels) >= Level.ABSENT
+                if not registry.last_was_void:
+                    registry.last_present = time.monotonic()
+                    return self._serve(messages)
+                if patience:
+                    return []
+                if Level.EXITED in levels:
+                    raise RankLostError(f"rank {self.rank} needs rank {levels.index(Level.EXITED)}, which has exited")
+
+    def _serve(self, messages: Sequence[tuple[int, Call, Sequence[Request]]]) -> list[tuple[int, Call]]:
         unions: dict[int, list[Request]] = {}
         for model, _, theirs in messages:
             if theirs:
                 unions.setdefault(model, []).extend(theirs)
         for model, union in unions.items():
-            server = self._server(model)
+            server = self._registry.server(model)
             with self.counted_on():
                 server.serve(sorted(dict.fromkeys(union), key=lambda request: request[0]))
         return [(model, theirs) for model, theirs, _ in messages]

@@ -1,47 +1,34 @@
 """The factory of transports and coordinators, and the process groups behind them."""
 
-import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from shardwise.distributed.coordinator import Coordinator, Registry
+from shardwise.distributed.connections import STAY_SECONDS, Connections
+from shardwise.distributed.coordinator import Coordinator
 from shardwise.distributed.pool import BufferPool
+from shardwise.distributed.side_channel import Question
+from shardwise.distributed.stalls import Stalls
 from shardwise.distributed.startup import has_nccl
 from shardwise.distributed.streams import Streams, finish
 from shardwise.distributed.threads import patient_network_threads
-from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport, hang_up, own_range
+from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport, own_range
 from shardwise.errors import RankLostError
 from shardwise.torch_internals import default_timeout
 
-Purpose = Literal["agree", "gather", "reduce"]
-
-
-class _Connections:
-    """On gloo each purpose has a group of its own, so that an urgent message never queues behind a large one."""
-
-    def __init__(self) -> None:
-        self.groups: dict[object, tuple[dist.ProcessGroup, Iterator[int]]] = {}
-        """With the tags for their messages."""
-        self.on_gloo: list[dist.ProcessGroup] = []
-        self.registry = Registry(functools.partial(_hang_up, self.on_gloo))
-
-
-def _hang_up(groups: list[dist.ProcessGroup]) -> None:
-    for group in groups:
-        hang_up(group)
+Purpose = Literal["agree", "gather", "reduce", "side channel"]
 
 
 class _Shared:
     """What all the models of a job share, like the default group itself."""
 
     def __init__(self) -> None:
-        self.connections: dict[tuple[int, ...], _Connections] = {}
+        self.connections: dict[tuple[int, ...], Connections] = {}
         """By their ranks. Two models that agreed apart could each wait for ever in a round of its own."""
         self.streams: dict[torch.device, Streams] = {}
         """Two models with streams of their own could run collectives at once."""
@@ -68,12 +55,46 @@ class ProcessGroups:
         self.spans_job = len(self.ranks) == dist.get_world_size()
         self._timeout = timeout or default_timeout()
         shared = _Shared() if private else _OF_JOB.setdefault(dist.group.WORLD, _Shared())
-        self._connections = shared.connections.setdefault(self.ranks, _Connections())
+        self._connections = shared.connections.setdefault(self.ranks, Connections())
         self.streams = shared.streams.setdefault(device, Streams(device))
         self.pool = BufferPool(self.streams)
+        self.stalls = self._connections.stalls
+        self._private = private
 
     def coordinator(self, *, enabled: bool = True) -> Coordinator:
-        return Coordinator(self.transport("agree", [self.ranks]), self._connections.registry, enabled=enabled)
+        """Collective over the mesh on first use."""
+        connections, transport = self._connections, self.transport("agree", [self.ranks])
+        if transport and connections.channel is None and not self._private:
+            group, tags = self._connect("agree", [self.ranks], on_cpu=True)
+            absent, at_exit = (
+                Coordinator(
+                    PeerTransport(group, tags, BufferPool(self.streams), timeout, Stalls()), connections.registry
+                )
+                for timeout in (self._timeout, timedelta(seconds=STAY_SECONDS))
+            )
+            connections.listen(self._connect("side channel", [self.ranks], on_cpu=True)[0], absent, at_exit)
+        return Coordinator(transport, connections.registry, enabled=enabled)
+
+    def on(self, device: torch.device) -> "ProcessGroups":
+        """The same for tensors on another device."""
+        return self if device == self.device else ProcessGroups(self.ranks, device, self._timeout)
+
+    def ask(
+        self,
+        model: int,
+        action: str,
+        questions: Mapping[int, tuple[Mapping[str, Any], torch.Tensor | None, torch.Tensor | None]],
+    ) -> list[Any]:
+        """Have a model's `answer` run on other ranks of the job. Each has its fields, a tensor to send, one to fill."""
+        if not questions:
+            return []
+        assert self._connections.channel
+        asked = [
+            Question(self.ranks.index(rank), {"model": model, "action": action, **fields}, sent, received)
+            for rank, (fields, sent, received) in questions.items()
+        ]
+        with self.stalls:
+            return self._connections.channel.ask("model", asked, self._timeout)
 
     def transport(self, purpose: Purpose, groups: Sequence[Sequence[int]]) -> Transport | None:
         """The transport of this rank's group, or None if it is alone. Collective over the mesh on first use."""
@@ -82,7 +103,7 @@ class ProcessGroups:
         on_cpu = purpose == "agree" or self.device.type == "cpu"
         group, tags = self._connect(purpose, groups, on_cpu=on_cpu)
         if on_cpu:
-            return PeerTransport(group, tags, self.pool, self._timeout)
+            return PeerTransport(group, tags, self.pool, self._timeout, self.stalls)
         return CollectiveTransport(group, self.streams)
 
     def default_transport(self) -> Transport | None:
@@ -100,7 +121,8 @@ class ProcessGroups:
             self.streams.before_collective()
             work = dist.broadcast(tensor.view(-1).view(torch.uint8), source, group, async_op=True)
             try:
-                work.wait(self._timeout) if on_cpu else work.wait()  # a timeout would make the host wait for a GPU
+                with self.stalls:  # a timeout would make the host wait for a GPU
+                    work.wait(self._timeout) if on_cpu else work.wait()
             except RuntimeError as error:
                 raise RankLostError(
                     f"a broadcast from rank {source} failed on rank {dist.get_rank()}: {error}"
@@ -133,5 +155,5 @@ class ProcessGroups:
                     own = next(ranks for ranks in members if dist.get_rank() in ranks)
                     group = dist.new_group(own, timeout, backend, use_local_synchronization=True)
             self._connections.groups[key] = group, itertools.count()
-            self._connections.on_gloo += [group] * on_cpu
+            self._connections.on_gloo += [group] * (on_cpu and purpose != "side channel")
         return self._connections.groups[key]

@@ -45,6 +45,7 @@ class Streams:
         """While a transfer is being queued: the stream that was current."""
         self._held: list[torch.Tensor] = []
         self._has_downloaded = False
+        self._weights_changed: Any = None
         self._staged: deque[_Staged] = deque()
         self._staged_bytes = 0
         self._in_copies: dict[int, torch.Tensor] = {}
@@ -71,6 +72,11 @@ class Streams:
     def _download(self) -> Any:
         """Takes gradients to the host while the next ones are reduced."""
         return self._module.Stream()
+
+    @functools.cached_property
+    def _aside(self) -> Any:
+        """Serves a rank that reads alone, while the compute stream may be held up."""
+        return self._module.Stream(self.device)
 
     # Communication
 
@@ -164,6 +170,23 @@ class Streams:
         if direct := on_host.dtype == on_device.dtype and on_host.is_pinned():
             self._in_copies[on_host.data_ptr()] = on_host
         return direct
+
+    # Reads on another thread
+
+    def note_weights_changed(self) -> None:
+        if self.on_gpu:
+            self._weights_changed = self._current().record_event()
+
+    def read_aside(self, weights: torch.Tensor) -> torch.Tensor:
+        """A shard on the host, as of the last change. The script may since have queued a collective that waits for us.
+
+        So this launches no kernel and pins nothing, since either can wait for the whole device.
+        """
+        if weights.is_cpu:
+            return weights
+        with self._module.stream(self._aside):
+            self._aside.wait_event(self._weights_changed)
+            return weights.cpu()
 
     # Staging, for host memory that is not pinned
 

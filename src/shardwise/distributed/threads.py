@@ -10,15 +10,35 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _TASKS = Path("/proc/self/task")
+_LONGEST_WAIT_SECONDS = 5.0
+_BLIND_WAIT_SECONDS = 0.2
 
 
 @functools.cache
 def let_workers_finish_at_exit() -> None:
     """A worker frees a collective's tensors after its caller has gone on, and needs the GIL for that.
 
-    If Python has begun to shut down by then, the process aborts. A worker cannot be joined, but sleep frees the GIL.
+    If Python has begun to shut down by then, the process aborts.
     """
-    atexit.register(time.sleep, 0.2)
+    atexit.register(_wait_for_workers)
+
+
+def _wait_for_workers() -> None:
+    """They cannot be joined, but Linux shows when all sleep. One that waits for the GIL wakes as this lets go of it."""
+    if not _TASKS.is_dir():
+        time.sleep(_BLIND_WAIT_SECONDS)
+        return
+    deadline, calm = time.monotonic() + _LONGEST_WAIT_SECONDS, 0
+    while calm < 2 and time.monotonic() < deadline:
+        time.sleep(0.001)
+        calm = 0 if any(map(_is_busy_worker, _TASKS.iterdir())) else calm + 1
+
+
+def _is_busy_worker(task: Path) -> bool:
+    with contextlib.suppress(OSError):
+        name, _, fields = (task / "stat").read_text().partition("(")[2].rpartition(") ")
+        return "gloo" in name and not fields.startswith("S")
+    return False
 
 
 @contextlib.contextmanager

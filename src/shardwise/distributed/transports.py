@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.distributed.pool import BufferPool
+from shardwise.distributed.stalls import Stalls
 from shardwise.distributed.streams import Streams, Transfer
 from shardwise.errors import RankLostError
 
@@ -52,8 +53,11 @@ def own_range(full: torch.Tensor, transport: Transport) -> torch.Tensor:
 class PeerTransport:
     """Sends and receives between pairs of ranks, which on gloo is several times faster than its collectives."""
 
-    def __init__(self, group: dist.ProcessGroup, tags: Iterator[int], pool: BufferPool, timeout: timedelta) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, tags: Iterator[int], pool: BufferPool, timeout: timedelta, stalls: Stalls
+    ) -> None:
         self._group = group
+        self._stalls = stalls
         self._pool = pool
         self._timeout = timeout
         self._tags = tags
@@ -99,18 +103,20 @@ class PeerTransport:
         except RuntimeError as error:
             raise self._lost(peer, error) from None
         yield
-        for peer, message in posted:
-            try:
-                message.wait(self._timeout)
-            except RuntimeError as error:
-                raise self._lost(peer, error) from None
+        with self._stalls:
+            for peer, message in posted:
+                try:
+                    message.wait(self._timeout)
+                except RuntimeError as error:
+                    raise self._lost(peer, error) from None
 
     def _lost(self, peer: int, error: RuntimeError) -> RankLostError:
         rank, seconds = self._ranks[peer], self._timeout.total_seconds()
         if "timed out" in str(error).lower():
             return RankLostError(
                 f"rank {rank} did not answer rank {dist.get_rank()} within {seconds:g} s: "
-                "it is stalled or cut off, waits for a rank that is, or is in a collective that this one has not called"
+                "it is stalled or cut off, waits for a rank that is, or is in a collective that this one has not "
+                f"called.\n{self._stalls.describe()}"
             )
         return RankLostError(f"rank {dist.get_rank()} lost its connection to rank {rank}, which has failed or exited")
 

@@ -28,6 +28,7 @@ def main(folder: str, launcher: str, *command: str) -> None:
         if os.getpid() != rank_pid:  # a child that the script forked
             raise
         ending = _ending_for(error)
+        sys.last_value = error  # as after any uncaught error: this rank then does not stay for the others
     try:
         ending.write(Path(folder))
     except OSError:

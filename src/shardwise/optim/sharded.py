@@ -138,7 +138,7 @@ class ShardedOptimizer(OptimizerWrapper):
     @torch.no_grad()
     def update(self, *, short: bool = False, joined: bool = False) -> StepStatistics:
         """Check, clip, update and clear, after a barrier. A `short` window that is empty is no step."""
-        with self._model.timeline.range("update"), self._offload.on_host_cores():
+        with self._model.timeline.range("update"), self._model.edits.changing(), self._offload.on_host_cores():
             self._check_nothing_was_changed_behind_us()
             if joined:  # the ranks that still have data may have unfrozen a parameter
                 self.shards.refresh()

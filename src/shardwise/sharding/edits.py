@@ -1,5 +1,7 @@
 """Keep the ranks in step when a script writes to weights or gradients, and notice when it has not."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,6 +14,8 @@ from shardwise.sharding.tensors.checksums import Checksum, checksum
 if TYPE_CHECKING:
     from shardwise.sharding.model import ShardedModel
 
+_EDIT = "an in-place edit of sharded weights or gradients"
+
 
 class Edits:
     def __init__(self, model: "ShardedModel") -> None:
@@ -23,12 +27,34 @@ class Edits:
         """Of gathered weights that were written to, by the parameter's number."""
         self._operands: dict[str, list[Checksum]] = {}
         """Checksums of all that was written into each sharded tensor, by its name."""
+        self._all_are_changing = False
+
+    @contextlib.contextmanager
+    def changing(self, *, after_barrier: bool = False) -> Iterator[None]:
+        """Around one change of shards, from before its barrier. No other rank can read this one's meanwhile."""
+        with self._model.coordinator.lock:
+            before = self._all_are_changing
+            if after_barrier:
+                self._all_are_changing = True
+                self.begin(after_barrier=True)
+            try:
+                yield
+            finally:
+                self._all_are_changing = before
+
+    def begin_on_weights(self) -> None:
+        """Inside `changing`. A rank may read weights alone between any two changes, so each has its barrier."""
+        model = self._model
+        if not (model.coordinator.editing and (self._all_are_changing or model.in_optimizer_step)):
+            model.barrier(_EDIT)
+        self._all_are_changing = True
+        self.begin(after_barrier=True)
 
     def begin(self, *, after_barrier: bool = False) -> None:
         """Call before a shard changes. It waits until no rank still reads the old values, once for a run of edits."""
         coordinator = self._model.coordinator
         if not coordinator.editing and not after_barrier:
-            self._model.barrier("an in-place edit of sharded weights or gradients")
+            self._model.barrier(_EDIT)
         coordinator.begin_editing()
 
     def note_write(self, parameter: ShardedParameter, weights: torch.Tensor) -> None:

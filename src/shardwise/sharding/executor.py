@@ -9,6 +9,7 @@ import torch
 
 from shardwise.distributed.coordinator import Call, Level, Request
 from shardwise.distributed.streams import Transfer, finish
+from shardwise.distributed.watchdog import Patience
 from shardwise.errors import RankMismatchError
 from shardwise.offload import disk
 from shardwise.sharding.flat_buffer import FlatBuffer
@@ -37,6 +38,7 @@ _DONE = object()
 class Executor:
     def __init__(self, model: "ShardedModel") -> None:
         self._units, self._buffers, self._parameters = model.units, model.buffers, model.parameters
+        self._model = model
         self._coordinator = model.coordinator
         self._pool, self._streams = model.groups.pool, model.groups.streams
         self._publication = model.publication
@@ -67,12 +69,12 @@ class Executor:
     def read(self, parameter: int) -> torch.Tensor:
         """Gather one parameter, in the dtype that the script sees."""
         self._read[parameter] = None
+        wanted = self._parameters[parameter]
         try:
-            self._request([(_Action.READ, parameter)])
+            self._request([(_Action.READ, parameter)], self._model.patience(wanted.spec.local_numel))
         finally:
             box = self._read.pop(parameter)
-        assert box is not None
-        return box
+        return self._model.one_sided.read_parameter(wanted) if box is None else box
 
     def adopt_edits(self, unit: int) -> None:
         self._units[unit].adopt_edits()
@@ -110,7 +112,8 @@ class Executor:
         self._drain()
 
     def serve_others(self, ending: Ending) -> None:
-        self._wait(Call(Level[ending.upper()], ending))
+        if not self._coordinator.is_alone:
+            self._wait(Call(Level[ending.upper()], ending), self._model.patience(0))
 
     def end_backward(self, outcome: str, *, has_news: bool) -> None:
         if self._reductions:
@@ -132,10 +135,14 @@ class Executor:
     def _gather(self, action: _Action, units: Sequence[int], phase: Phase) -> None:
         self._wanted, self._phase = [unit for unit in units if not self._units[unit].present], phase
         try:
-            self._request([(action, unit) for unit in self._wanted])
+            if self._wanted:
+                size = sum(self._units[unit].policy.size for unit in self._wanted)
+                self._request([(action, unit) for unit in self._wanted], self._model.patience(size))
         finally:
             wanted, self._wanted = self._wanted, ()
         for unit in wanted:
+            if not self._units[unit].present:
+                self._units[unit].gather_alone(self._pool)
             self._read_ahead(unit, phase)
 
     def _read_ahead(self, unit: int, phase: Phase) -> None:
@@ -146,14 +153,14 @@ class Executor:
                 if buffer.weights.is_on_disk:
                     disk.expect(buffer.weights.shard)
 
-    def _request(self, requests: Sequence[Request]) -> None:
+    def _request(self, requests: Sequence[Request], patience: Patience | None = None) -> None:
         if requests:
             with self._timeline.waiting():
-                self._coordinator.request(requests)
+                self._coordinator.request(requests, patience)
 
-    def _wait(self, call: Call) -> Call:
+    def _wait(self, call: Call, patience: Patience | None = None) -> Call:
         with self._timeline.waiting():
-            return self._coordinator.wait(call)
+            return self._coordinator.wait(call, patience)
 
     def serve(self, requests: list[Request]) -> None:
         for_others: list[Transfer] = []
@@ -165,7 +172,7 @@ class Executor:
                 for_others += self._start_gather(number, prefetch=action == _Action.PREFETCH)
             elif action == _Action.READ:
                 parameter = self._parameters[number]
-                box = parameter.weight_cut().gather_box(parameter.weight_shard().read())
+                box = parameter.weight_cut().gather_box(parameter.weight_shard().read(serving=True))
                 self._read.update({number: box} if number in self._read else {})
             elif action in (_Action.SCATTER, _Action.AVERAGE_REPLICAS):
                 self._start_reduction(number, scatter=action == _Action.SCATTER)

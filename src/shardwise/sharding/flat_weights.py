@@ -51,6 +51,7 @@ class FlatWeights:
         if earlier is not None:
             self._streams.host_waits_for_copies()
             evict(self.shard.copy_(earlier), self.master.copy_(owned))
+            self._streams.note_weights_changed()
 
     @property
     def mirror_is_remote(self) -> bool:
@@ -72,6 +73,7 @@ class FlatWeights:
         self.own(index).copy_(self.part_of(index, flat))
         if self.low_precision is not None:
             self.master[slot.within(self._layout.state)].copy_(flat[self._layout.state.within(slot)])
+        self._streams.note_weights_changed()
         evict(self.shard, self.master)
 
     def gather(self, full: torch.Tensor, transport: Transport | None) -> Transfer:
@@ -90,6 +92,7 @@ class FlatWeights:
         if (own := self.own(index)).data_ptr() != edited.data_ptr():
             self._streams.host_waits_for_copies()
             adopt_edits(own, edited)
+        self._streams.note_weights_changed()
         evict(self.shard)
 
     def adopt_edits_into_masters(self) -> None:

@@ -1,7 +1,9 @@
 """A model whose parameters live in units, wired to a scheduler."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,12 +12,14 @@ from torch.optim import Optimizer
 from shardwise import torch_internals as internals
 from shardwise.distributed.coordinator import Call, Coordinator, Level, Request, digest
 from shardwise.distributed.groups import ProcessGroups
+from shardwise.distributed.watchdog import Patience
 from shardwise.errors import UsageError
 from shardwise.sharding.driver import Driver, Untrained
 from shardwise.sharding.edits import Edits
 from shardwise.sharding.executor import Executor
 from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.sharding.gradients import Gradients
+from shardwise.sharding.one_sided import OneSided, patience_for
 from shardwise.sharding.parameter import ShardedParameter, require_same_kind, sharded_parameter
 from shardwise.sharding.platform import Platform
 from shardwise.sharding.publication import Publication
@@ -27,6 +31,9 @@ from shardwise.timeline import Timeline
 
 
 class ShardedModel:
+    edits_in_parts = True
+    """Each rank may apply an elementwise edit to its own shard."""
+
     def __init__(
         self,
         platform: Platform,
@@ -50,6 +57,7 @@ class ShardedModel:
         self.gradients = Gradients(self)
         self.edits = Edits(self)
         self.strangers = Strangers(platform.module)
+        self.one_sided = OneSided(self)
         self.publication = Publication(self)
         self.executor = Executor(self)
         self.scheduler = Scheduler(budgets, self.executor)
@@ -59,6 +67,7 @@ class ShardedModel:
         """The last whole copies whose addresses the script has asked for."""
         self.in_optimizer_step = False
         self.update_count = 0
+        self._size = 0
         self._ending_backward = False
         self._handed_over: set[ShardedParameter] = set()
         self._closed = False
@@ -70,6 +79,7 @@ class ShardedModel:
         unit.model, unit.number = self, len(self.units)
         self.units.append(unit)
         self.scheduler.policies.append(unit.policy)
+        self._size += unit.policy.size * unit.reshards
         for buffer in unit.buffers:
             buffer.number = len(self.buffers)
             self.buffers.append(buffer)
@@ -83,6 +93,28 @@ class ShardedModel:
 
     def serve(self, requests: list[Request]) -> None:
         self.executor.serve(requests)
+
+    def answer(self, action: str, **fields: Any) -> Any:
+        return self.one_sided.answer(action, **fields)
+
+    @property
+    def is_computing(self) -> bool:
+        return self.scheduler.in_forward or self.scheduler.in_backward
+
+    def patience(self, numel: int) -> Patience | None:
+        """How long to wait for the other ranks before reading so many weights alone. None where all are needed."""
+        if self.in_optimizer_step or self._in_backward():
+            return None
+        if torch.is_grad_enabled() and self.is_computing:
+            return patience_for(math.inf)  # they are probably about to train too
+        return patience_for(2 * (self._size if self.is_computing else numel))
+
+    def write_whole(self, parameter: ShardedParameter, whole: torch.Tensor) -> None:
+        """Change a sharded parameter to a value that the script has computed from all of it."""
+        shard = parameter.weight_shard()
+        with self.edits.changing():
+            shard.commit(shard.open().copy_(shard.cut.part_of(whole)))
+            parameter.refresh_gathered(shard.cut.split.box_of(whole) if shard.cut.split else whole)
 
     # Forward and backward
 
@@ -132,7 +164,7 @@ class ShardedModel:
     # Weights between steps
 
     def read(self, parameter: ShardedParameter) -> torch.Tensor:
-        """Gather a sharded parameter's box as the script sees it. The other ranks serve, wherever they are with us."""
+        """Gather a sharded parameter's box as the script sees it. The other ranks may be anywhere."""
         if len(parameter.weight_cut().holders) == 1:
             return parameter.weight_cut().gather_box(parameter.weight_shard().read())
         with self.coordinator.lock:
@@ -144,6 +176,7 @@ class ShardedModel:
         """What `data = value` does to a sharded parameter. Views that were taken earlier keep the old values."""
         require_same_kind(parameter.name, parameter.tensor, value)
         self.refuse_tie(parameter, value)
+        parameter.fetch_copies()
         parameter.release_weights()
         with torch.no_grad():
             parameter.tensor.data.copy_(value)

@@ -243,11 +243,14 @@ class ShardedParameter:
     def write(self, whole: torch.Tensor) -> None:
         """Set its weights, and its masters without rounding. Every rank passes the same value."""
         box = self.spec.split.box_of(whole) if self.spec.split else whole
-        self.model.scheduler.release_idle()
-        self.model.publication.finish(self.unit)
-        self.reclaim()
-        self.buffer.weights.write(self.index, box)
-        self.refresh_gathered(box)
+        with self.model.edits.changing():
+            if self.unit.reshards:
+                self.model.edits.begin_on_weights()
+            self.model.scheduler.release_idle()
+            self.model.publication.finish(self.unit)
+            self.reclaim()
+            self.buffer.weights.write(self.index, box)
+            self.refresh_gathered(box)
 
     def refresh_gathered(self, box: torch.Tensor) -> None:
         """After a write to the shard, which a unit that is in use would not see."""
@@ -274,6 +277,12 @@ class ShardedParameter:
             self._gradient = weakref.ref(shard := GradientShard(self))
             self.model.gradients.shown.add(self)
         return shard
+
+    def fetch_copies(self) -> None:
+        """Fill the views of it that the script holds, before `release_weights` makes that collective."""
+        shard = self._weights()
+        for copy in list(shard.copies.values()) if shard else ():
+            copy.refresh()
 
     def release_weights(self) -> None:
         """Its weights are about to be replaced. Tensors that the script took from them keep the old values."""
@@ -364,6 +373,8 @@ def note_update(parameters: Sequence[ShardedParameter]) -> None:
     torch.autograd.graph.increment_version([parameter.tensor for parameter in parameters])
     for parameter in parameters:
         parameter._count_update()
+    for streams in {parameter.unit.model.groups.streams for parameter in parameters}:
+        streams.note_weights_changed()
 
 
 def _nothing() -> None:

@@ -43,6 +43,7 @@ class Publication:
                 next(transfer)
                 if buffer.weights.is_offloaded or buffer.weights.is_on_disk:  # one at a time, to bound memory
                     finish(transfer)
+                    streams.host_waits_for_copies()
         for unit in list(self._arriving):
             # The script could read weights through an alias that it holds, and we would not hear of it.
             if self._overlaps and not any(parameter.has_aliases() for parameter in unit.parameters):

@@ -102,6 +102,10 @@ class Scheduler:
         return bool(self._forwards)
 
     @property
+    def in_backward(self) -> bool:
+        return bool(self._backwards)
+
+    @property
     def has_pins(self) -> bool:
         return bool(self._pins)
 

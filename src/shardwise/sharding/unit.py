@@ -13,6 +13,7 @@ from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.sharding.parameter import ShardedParameter
 from shardwise.sharding.partition import UnitPlan, plan_buffers
 from shardwise.sharding.scheduler import UnitPolicy
+from shardwise.sharding.tensors.checksums import fingerprint
 from shardwise.torch_internals import has_views, never_compiled
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Unit:
         """What its mean gradients are multiplied by."""
         self.device = groups.device
         self._gathers: list[Transfer] = []
+        self._contents: list[torch.Tensor] | None = None
         self.buffers = [FlatBuffer(members, groups) for members in plan_buffers(plan)]
         for buffer in self.buffers:
             for index, parameter in enumerate(buffer.parameters):
@@ -63,6 +65,8 @@ class Unit:
         size = sum(len(buffer.layout.whole) for buffer in self.buffers)
         trained = sum(parameter.trainable for parameter in self.parameters)
         self.policy = UnitPolicy(size, self.reshards, trained, has_several_modules=len(self.modules) > 1)
+        if self.reshards:
+            model.coordinator.expect_reads()
         if size > 1 << 16:
             release_freed_pages()
 
@@ -82,7 +86,8 @@ class Unit:
 
     def start_gather(self, pool: BufferPool, *, keep: bool) -> list[Transfer]:
         """Without `keep` this rank only serves others, and the caller must finish the transfers returned."""
-        self.adopt_edits()
+        if not self.model.scheduler.is_pinned(self.number):  # the others have yet to make the edits of such a block
+            self.adopt_edits()
         transfers = []
         for buffer in self.buffers:
             full = pool.take(len(buffer.layout.whole), buffer.storage.dtypes.compute, self.device)
@@ -95,6 +100,14 @@ class Unit:
                 transfers.append(transfer)
             next(transfer, None)
         return transfers
+
+    def gather_alone(self, pool: BufferPool) -> None:
+        """Read the other ranks' shards without them."""
+        fulls = [pool.take(len(each.layout.whole), each.storage.dtypes.compute, self.device) for each in self.buffers]
+        for buffer, full in zip(self.buffers, fulls, strict=True):
+            self.model.one_sided.read_buffer(buffer, full)
+        for buffer, full in zip(self.buffers, fulls, strict=True):
+            buffer.full, self.state = full, UnitState.GATHERED
 
     def finish_gather(self) -> None:
         while self._gathers:
@@ -124,12 +137,35 @@ class Unit:
                 full, buffer.full = buffer.full, None
                 pool.give_back(full)
 
+    def watch_contents(self) -> None:
+        """While it is pinned, notice even those changes that leave no trace on the parameters."""
+        if self._contents is None:
+            self._contents = self._fingerprints()
+
     def adopt_edits(self, *, final: bool = False) -> None:
         """Carry what was written to the gathered weights into this rank's shard. If `final`, no more will be."""
-        for parameter in self.parameters if self.reshards and self.state is not UnitState.SHARDED else ():
-            if parameter.may_be_edited():
-                self.finish_gather()
-                parameter.adopt_edits(final=final)
+        if not self.reshards or self.state is UnitState.SHARDED:
+            return
+        if edited := [parameter for parameter in self.parameters if parameter.may_be_edited()]:
+            self.finish_gather()
+            with self.model.edits.changing():
+                if self.model.scheduler.is_pinned(self.number) and self._was_changed(edited):
+                    self.model.edits.begin_on_weights()
+                for parameter in edited:
+                    parameter.adopt_edits(final=final)
+        if final:
+            self._contents = None
+
+    def _was_changed(self, edited: list[ShardedParameter]) -> bool:
+        """By value where possible: ranks may come to the same values by different means, such as a broadcast."""
+        if self._contents is None:
+            return any(parameter.was_written() or parameter.displaced() is not None for parameter in edited)
+        before, self._contents = self._contents, self._fingerprints()
+        assigned = any(parameter.displaced() is not None for parameter in edited)
+        return assigned or not all(map(torch.equal, before, self._contents))
+
+    def _fingerprints(self) -> list[torch.Tensor]:
+        return [fingerprint(buffer.full) for buffer in self.buffers if buffer.full is not None]
 
 
 def _then_give_back(transfer: Transfer, full: torch.Tensor, pool: BufferPool) -> Transfer:

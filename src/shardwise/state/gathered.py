@@ -12,7 +12,9 @@ from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 
 
 class GatheredParameters:
-    """A block inside which parameters are plain, whole tensors that can be read and edited. All ranks enter it.
+    """A block inside which parameters are plain, whole tensors that can be read and edited.
+
+    One rank may enter it alone to read. To edit, or with `modifier_rank`, all ranks do.
 
     Args:
         params: A parameter, or several in any order. None, and those that are not sharded, are passed over.
@@ -46,22 +48,27 @@ class GatheredParameters:
             if units := _units(parameters):
                 model.scheduler.pin(units)
                 model.scheduler.serve_after_fetch(in_backward=model.platform.in_backward())
+                for unit in units:
+                    model.units[unit].watch_contents()
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         for model, parameters in self._parameters.items():
-            try:
-                if self._modifier_rank is not None and error_type is None:
-                    model.barrier(f"the end of GatheredParameters({len(parameters)} from {parameters[0].name})")
+            with model.edits.changing():
+                may_wait = False
+                try:
+                    if self._modifier_rank is not None and error_type is None:
+                        model.barrier(f"the end of GatheredParameters({len(parameters)} from {parameters[0].name})")
+                        for parameter in parameters:
+                            parameter.reclaim()
+                            model.groups.broadcast(parameter.view(), self._modifier_rank)
+                    elif may_wait := error_type is None:
+                        for parameter in (p for p in parameters if p.unit.reshards and p.was_written()):
+                            model.edits.note_write(parameter, parameter.view())
+                finally:
                     for parameter in parameters:
-                        parameter.reclaim()
-                        model.groups.broadcast(parameter.view(), self._modifier_rank)
-                elif error_type is None:
-                    for parameter in (p for p in parameters if p.unit.reshards and p.was_written()):
-                        model.edits.note_write(parameter, parameter.view())
-            finally:
-                for parameter in parameters:
-                    parameter.expects_edits = parameter.unit.reshards
-                model.scheduler.unpin(_units(parameters))
+                        parameter.expects_edits = parameter.unit.reshards
+                    with model.edits.changing(after_barrier=not may_wait):
+                        model.scheduler.unpin(_units(parameters))
 
 
 def _units(parameters: list[ShardedParameter]) -> list[int]:

@@ -130,7 +130,7 @@ class CellPlatform(TorchPlatform):
     def wrap(self, module: nn.Module, method: str, around: Around) -> None:
         cell, name = vars(module)["cell"], "construct" if method == "forward" else method
         if hasattr(cell, name):
-            self._wrapped.append(_WrappedConstruct(cell, name, around))
+            self.wrappers.add(cell, name, around, _WrappedConstruct)
 
     def compile(self, options: dict[str, Any]) -> None:
         raise UsageError(f"a Cell cannot be compiled: {NO_GRAPH_MODE}")

@@ -17,7 +17,7 @@ from shardwise.config.schema import Config
 from shardwise.errors import RankLostError, RankMismatchError, UsageError
 from shardwise.platforms.pytorch import graph, saved
 from shardwise.platforms.pytorch.compiled import Compiled
-from shardwise.platforms.pytorch.methods import WrappedMethod, replace_innermost
+from shardwise.platforms.pytorch.methods import Wrappers, replace_innermost
 from shardwise.precision.casting import cast_floating
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.parameter import ShardedParameter
@@ -44,7 +44,7 @@ class TorchPlatform:
     def __init__(self, model: nn.Module) -> None:
         self.module = model
         self._model: ShardedModel
-        self._wrapped: list[WrappedMethod] = []
+        self.wrappers = Wrappers()
         self._backward_open = False
         self._ending: weakref.ref[Any] | None = None
 
@@ -102,7 +102,7 @@ class TorchPlatform:
                 self.wrap(module, "generate", functools.partial(self.visit, None))
 
     def wrap(self, module: nn.Module, method: str, around: Around) -> None:
-        self._wrapped.append(WrappedMethod(module, method, around))
+        self.wrappers.add(module, method, around)
 
     def compile(self, options: dict[str, Any]) -> None:
         """The scheduler cannot be traced, so only modules with no unit inside them are compiled."""
@@ -119,8 +119,7 @@ class TorchPlatform:
                 replace_innermost(module, "forward", compiled)
 
     def unhook(self) -> None:
-        while self._wrapped:
-            self._wrapped.pop().remove()
+        self.wrappers.remove()
 
     @internals.never_compiled
     def visit(self, unit: int | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,14 +132,15 @@ class TorchPlatform:
         recomputing = self.in_backward()
         if recomputing:
             self.backward_is_running()
-        else:
+        elif not scheduler.in_forward:
             self.recover()
+            self.wrappers.mend()
         with lock, internals.without_dispatch_modes():
             visit = scheduler.before_forward(unit, recomputing=recomputing)
         try:
             with lock, internals.without_dispatch_modes():
                 scheduler.unshard_for_forward(visit)
-            output, entries = self._record(method, args, kwargs)
+            output, entries = self._record(unit, method, args, kwargs)
         except BaseException as error:
             with lock, internals.without_dispatch_modes(), contextlib.suppress(RankLostError):
                 scheduler.after_forward(visit, backward_follows=False, serve_others=_others_can_go_on(error))
@@ -196,19 +196,13 @@ class TorchPlatform:
             self._model.scheduler.before_backward(visit)
 
     def _record(
-        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, unit: int | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, list[Any]]:
         """Its output, and the nodes at which backward will enter it."""
         first_number = internals.next_node_number()
-        with self._saving_weights_by_reference():
+        with saved.by_reference(None if unit is None else self._model.units[unit]):
             output = method(*args, **kwargs)
         return output, graph.nodes_behind(output, first_number)
-
-    @staticmethod
-    def _saving_weights_by_reference() -> AbstractContextManager[None]:
-        if torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed():
-            return torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack)
-        return contextlib.nullcontext()
 
 
 def _others_can_go_on(error: BaseException) -> bool:

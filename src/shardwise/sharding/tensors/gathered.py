@@ -1,7 +1,7 @@
 """A whole copy of a sharded tensor that behaves as a view of it, such as `param.data` or an entry of a state dict.
 
-It has real memory, so that any one rank can save it or hand it to other code. Writes to it reach the shards, and it
-is gathered again when it is used after the shards have changed.
+It has real memory from its first use on, so that any one rank can save it or hand it to other code. Writes to it reach
+the shards, and it is gathered again when it is used after the shards have changed.
 """
 
 import weakref
@@ -38,14 +38,30 @@ class WholeCopy:
         self.mark_fresh()
 
     @classmethod
+    def of(cls, shard: Shard, device: torch.device | None = None) -> "WholeCopy":
+        """Nothing moves until its values are used, where that can be put off."""
+        if not shard.is_lazy:
+            return cls.gather(shard, device)
+        if (copy := shard.copies.get(device := device or shard.device)) is None:
+            with torch.inference_mode(False):
+                memory = torch.empty(shard.cut.shape, dtype=shard.dtype, device=device)
+            memory.untyped_storage().resize_(0)  # code that slips past the guard must not find stray values
+            copy = shard.copies[device] = cls(shard, memory)
+            copy._stamp = None
+        assert isinstance(copy, WholeCopy)
+        return copy
+
+    @classmethod
     def gather(cls, shard: Shard, device: torch.device | None = None) -> "WholeCopy":
         """It always communicates: whether a copy is still alive may differ by rank."""
         device = device or shard.device
         with torch.inference_mode(False):
-            whole = shard.gather().to(device)
+            whole = shard.gather()
         if (copy := shard.copies.get(device)) is None:
-            copy = shard.copies[device] = cls(shard, whole)
+            copy = shard.copies[device] = cls(shard, whole.to(device))
         elif not copy.is_fresh():
+            if copy._stamp is None:
+                copy.memory.untyped_storage().resize_(copy.memory.nbytes)
             copy.memory.data.copy_(whole)
             copy.mark_fresh()
         assert isinstance(copy, WholeCopy)
@@ -58,7 +74,7 @@ class WholeCopy:
         return self._stamp == self.shard.stamp()
 
     def mark_fresh(self) -> None:
-        self._stamp = self.shard.stamp()
+        self._stamp: object = self.shard.stamp()
 
     def refresh(self) -> None:
         if not self.is_fresh():
@@ -97,6 +113,8 @@ class GatheredTensor(torch.Tensor):
         return format(self._plain(), spec)
 
     def _plain(self) -> torch.Tensor:
+        if self.copy_of:
+            self.copy_of.refresh()
         return self.detach().as_subclass(torch.Tensor)
 
     @classmethod
@@ -113,6 +131,8 @@ class GatheredTensor(torch.Tensor):
             tensors = flatten((args, kwargs), torch.Tensor)
             views = [(view, view.copy_of) for view in tensors if isinstance(view, GatheredTensor) and view.copy_of]
             copies = dict.fromkeys(copy for _, copy in views)
+            if function_name(func) in ("detach", "data") and not args[1:] and views and not views[0][0].requires_grad:
+                return views[0][1].view(func(*args))
             for copy in copies:
                 copy.refresh()
             versions = [internals.version_of(view) for view, _ in views]
@@ -151,7 +171,8 @@ def whole_result(tensor: torch.Tensor, source: Shard) -> torch.Tensor:
 
 def _become_parameter(tensor: GatheredTensor, _: bool) -> None:
     """`nn.Parameter(tensor)` gives a plain parameter with these values, and with this memory to itself."""
-    copy = vars(tensor).pop("copy_of", None)
+    if copy := vars(tensor).pop("copy_of", None):
+        copy.refresh()
     tensor.__class__ = nn.Parameter  # type: ignore[assignment]
     if copy:
         tensor.data = tensor.data.clone()

@@ -24,6 +24,7 @@ LENT_BY = "_shardwise_lent_by"
 """On the storage behind a DTensor that stands in for a parameter: a weak reference to the same."""
 
 _AUTOGRAD_CALLS = {"requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "grad", "backward"}
+_MODULES = nn.Module.__module__
 _FILLED_ALIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _NEED_ONLY_THE_KIND = {
     *("dtype", "device", "is_cuda", "is_cpu", "itemsize", "nbytes", *KIND_CALLS),
@@ -237,7 +238,10 @@ def _stand_ins(
         if on_shards:
             stand_ins[key] = ShardedTensor.of(parameter.weight_shard())
             continue
-        copy = WholeCopy.gather(parameter.weight_shard())
+        # A state dict is the whole model, which may not fit on one GPU.
+        for_saving = name == "detach" and parameter.unit.device.type != "cpu" and internals.called_from(_MODULES)
+        gather = WholeCopy.gather if tracked else WholeCopy.of
+        copy = gather(parameter.weight_shard(), torch.device("cpu") if for_saving else None)
         whole = _stand_in(parameter.tensor, [copy.memory]) if tracked else copy.memory.data
         stand_ins[key] = copy.view(whole)
     return stand_ins

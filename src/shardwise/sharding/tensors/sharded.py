@@ -4,6 +4,7 @@ Elementwise operations between tensors that are cut alike run on each rank's sha
 partial results. Views move nothing. Any other operation gathers its operands, and writes back those that it changes.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -178,18 +179,22 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     leads = [_lead(row, changed) for row in rows]
     if any(lead is NotImplemented for lead in leads):
         return NotImplemented
-    opened: list[tuple[Shard, torch.Tensor]] = []
-    local_rows = [
-        row
-        if lead is None
-        else [_local(value, lead, is_changed, opened) for value, is_changed in zip(row, changed, strict=True)]
-        for row, lead in zip(rows, leads, strict=True)
-    ]
-    for place, column in zip(columns, zip(*local_rows, strict=True), strict=True):
-        values[place] = list(column) if on_lists else column[0]
-    result = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-    for shard, local in opened:
-        shard.commit(local)
+    models = {lead.cut.model for lead in leads if lead and written}
+    with contextlib.ExitStack() as stack:
+        for model in models:
+            stack.enter_context(model.edits.changing())
+        opened: list[tuple[Shard, torch.Tensor]] = []
+        local_rows = [
+            row
+            if lead is None
+            else [_local(value, lead, is_changed, opened) for value, is_changed in zip(row, changed, strict=True)]
+            for row, lead in zip(rows, leads, strict=True)
+        ]
+        for place, column in zip(columns, zip(*local_rows, strict=True), strict=True):
+            values[place] = list(column) if on_lists else column[0]
+        result = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        for shard, local in opened:
+            shard.commit(local)
     shared = [value for place, value in enumerate(values) if place not in columns and place not in written]
     for row, lead in zip(rows, leads, strict=True) if opened else ():
         if lead and not lead.cut.model.in_optimizer_step:
@@ -219,6 +224,8 @@ def _lead(row: Sequence[Any], changed: Sequence[bool]) -> Any:
     targets = [value for value, is_changed in zip(row, changed, strict=True) if is_changed]
     lead = next((value for value in targets if isinstance(value, ShardedTensor)), sharded[0])
     cut = lead.shard.cut
+    if targets and not cut.model.edits_in_parts:
+        return NotImplemented
     # Any other operand of a new tensor may differ by rank, and so may the result, which must then be whole.
     for value in targets or (value for value in row if isinstance(value, torch.Tensor) and value.dim()):
         if isinstance(value, ShardedTensor):

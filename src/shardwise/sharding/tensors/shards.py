@@ -36,6 +36,11 @@ class Shard:
         """The whole copies of it that the script holds."""
         return weakref.WeakValueDictionary()
 
+    @property
+    def is_lazy(self) -> bool:
+        """A whole copy can be put off until it is used, since one rank can then gather it alone."""
+        return False
+
     def note_operands(self, operands: Any) -> None:
         """Have the ranks compare these, which are being written into it."""
         model = self.cut.model
@@ -110,15 +115,20 @@ class WeightShard(_ParameterShard):
     def __init__(self, parameter: "ShardedParameter") -> None:
         super().__init__(parameter.name, parameter.weight_cut(), parameter.placeholder(computing=False), parameter)
 
-    def read(self) -> torch.Tensor:
+    @property
+    def is_lazy(self) -> bool:
+        return self.parameter is not None and self.cut.split is None
+
+    def read(self, *, serving: bool = False) -> torch.Tensor:
         if self.parameter is None:
             return super().read()
-        self.parameter.unit.adopt_edits()
+        if not (serving and self.parameter.model.scheduler.is_pinned(self.parameter.unit.number)):
+            self.parameter.unit.adopt_edits()
         return self.parameter.buffer.weights.own(self.parameter.index).to(self.device, self.dtype)
 
     def open(self) -> torch.Tensor:
         if self.parameter:
-            self.parameter.model.edits.begin()
+            self.parameter.model.edits.begin_on_weights()
             self.parameter.model.scheduler.release_idle()
             self.parameter.model.groups.streams.host_waits_for_copies()
         return self.read()
@@ -141,9 +151,10 @@ class WeightShard(_ParameterShard):
         return self.cut.whole_from(self.parameter.model.read(self.parameter)).to(self.device)
 
     def write(self, whole: torch.Tensor) -> None:
-        super().write(whole)
         if self.parameter:
-            self.parameter.refresh_gathered(self.cut.split.box_of(whole) if self.cut.split else whole)
+            self.parameter.model.write_whole(self.parameter, whole)
+        else:
+            super().write(whole)
 
     def release(self) -> None:
         copies = [copy for copy in self.copies.values() if copy.is_fresh()]
