@@ -1,6 +1,7 @@
 """Short runs on GPUs, each against the twin on the CPU. Together they need every wait in the source."""
 
 import tempfile
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -57,22 +58,38 @@ def train(loop):
 
 
 def accumulate(loop):
-    """Two backwards before each step, with a look at the gradients between them, and one of them dropped."""
-    seen = []
-    for step in range(2):
-        loop.backward(step)
-        seen.append(plain(loop.model.first.weight.grad))
-        loop.model.first.bias.grad = None
-        loop.backward(step + 5)
-        loop.backward(step + 6)
-        loop.model.last.bias.grad = torch.ones_like(loop.model.last.bias.grad)
-        loop.step()
-    return seen
+    """Several backwards before a step, between which gradients are read, dropped and assigned."""
+    loop.backward(0)
+    norm = loop.model.first.weight.grad.norm()
+    loop.backward(1)
+    loop.model.first.bias.grad = None
+    loop.backward(2)
+    loop.backward(3)
+    loop.model.last.bias.grad = torch.ones_like(loop.model.last.bias.grad)
+    loop.step()
+    loop.train([4])
+    return norm
+
+
+def hook_a_gradient(loop):
+    for parameter in loop.model.last.parameters():
+        parameter.register_hook(lambda gradient: gradient * 2)
+    loop.train([0])
+
+
+def read_after_a_step(loop):
+    loop.train([0])
+    return loop.model.last.weight * 1
 
 
 def _evaluate(loop):
     with torch.no_grad():
         return loop.loss_of(loop.model, 0, 9)
+
+
+def _load_on_device(loop):
+    state = seeded(small, seed=3).to("cpu" if loop.is_twin else "cuda").state_dict()
+    shardwise.load_full_state_dict(loop.model, state)
 
 
 def edit_between_passes(loop):
@@ -86,7 +103,7 @@ def edit_between_passes(loop):
     with shardwise.zero.GatheredParameters(weight):
         weight.data.add_(0.25)
     loop.train([1])
-    shardwise.load_full_state_dict(loop.model, seeded(small, seed=3).state_dict())
+    _load_on_device(loop)
     loop.train([2])
     weight.data.copy_(weight.data.flip(1))
     loop.train([3])
@@ -129,16 +146,49 @@ def with_frozen_start():
     return model
 
 
+@torch.no_grad()
+def _double(weight):
+    weight.mul_(2)
+
+
 def read_alone(loop):
     """While the other ranks sit in a barrier of NCCL's."""
     seen = []
-    for change in (lambda: None, lambda: loop.train([0]), lambda: loop.model.last.weight.data.mul_(2)):
+    for change in (lambda: loop.train([0]), lambda: _load_on_device(loop), lambda: _double(loop.model.last.weight)):
         change()
         if dist.get_rank() == 0:
             seen.append((_evaluate(loop), plain(dict(loop.model.state_dict()))))
         if not loop.is_twin:
             dist.barrier()
     return seen
+
+
+def read_alone_after_unfreezing():
+    be_impatient()
+    config = config_for(3, bf16={"enabled": True, "auto_cast": True})
+    twin, loop = pair(config, build=with_frozen_start)
+    loop.model.first.requires_grad_(True)
+    loop.backward(0)
+    if dist.get_rank() == 0:
+        assert_same(plain(loop.model.first.weight), twin.model.first.weight.bfloat16(), atol=0)
+    dist.barrier()
+
+
+def beside_another_engine():
+    """One's weights are still arriving while the other is built, and while it is read."""
+    _, first = pair(1)
+    first.train([0])
+    twin, second = pair(3)
+    first.train([1])
+    assert_same(plain(second.model.last.weight), twin.model.last.weight)
+
+
+class PastPython(Mlp):
+    """It uses its weights as an extension would, with no `__torch_function__` in between."""
+
+    def forward(self, x, route):
+        with torch._C.DisableTorchFunctionSubclass():
+            return super().forward(x, route)
 
 
 def resume(layout, *, background=False):
@@ -160,8 +210,16 @@ def resume(layout, *, background=False):
 
 
 def staging_stays_bounded():
-    streams._PIECE_BYTES, streams._STAGING_BYTES = 256, 1024
-    like_twin(accumulate, config_for(3, zero=both(PAGEABLE)))
+    keep = streams.Streams._keep_staged
+
+    def keep_within_bounds(self, staged):
+        keep(self, staged)
+        assert self._staged_bytes < 2 * streams._STAGING_BYTES, "staging has outgrown its bound"
+
+    with mock.patch.object(streams.Streams, "_keep_staged", keep_within_bounds):
+        like_twin(accumulate, config_for(2, zero={"offload_optimizer": PAGEABLE}))
+        with mock.patch.multiple(streams, _PIECE_BYTES=256, _STAGING_BYTES=1024):
+            like_twin(train, config_for(3, zero=both(PAGEABLE)))
 
 
 def alone():
@@ -170,19 +228,27 @@ def alone():
 
 
 ON_HOST = {"offload_policy": shardwise.CPUOffloadPolicy()}
+STATE_ON_HOST, ALL_ON_HOST = config_for(2, zero={"offload_optimizer": PINNED}), config_for(3, zero=both(PINNED))
 CASES = {
     "stage 3": lambda: like_twin(train, 3),
-    "offloaded weights are edited": lambda: like_twin(edit_between_passes, config_for(3, zero=both(PINNED))),
-    "offloaded gradients add up": lambda: like_twin(accumulate, config_for(2, zero={"offload_optimizer": PINNED})),
+    "all is offloaded": lambda: like_twin(train, ALL_ON_HOST),
+    "offloaded gradients add up": lambda: like_twin(accumulate, STATE_ON_HOST),
+    "offloaded gradients are hooked": lambda: like_twin(hook_a_gradient, STATE_ON_HOST),
+    "offloaded weights are edited": lambda: like_twin(edit_between_passes, ALL_ON_HOST),
+    "offloaded weights are published": lambda: like_twin(
+        read_after_a_step, config_for(3, zero={**both(PINNED), "zero_hpz_partition_size": 1})
+    ),
+    "offloaded weights are unfrozen": lambda: like_twin(unfreeze, ALL_ON_HOST, build=with_frozen_start),
+    "forward writes to offloaded weights": lambda: like_twin(train, ALL_ON_HOST, build=Masking),
+    "weights beside offloaded masters are edited": lambda: like_twin(edit_between_passes, STATE_ON_HOST),
     "published weights are held": lambda: like_twin(hold_weights, 1),
     "published weights are edited": lambda: like_twin(edit_between_passes, 2),
+    "published weights are used past Python": lambda: like_twin(train, 2, build=PastPython),
+    "beside another engine": beside_another_engine,
     "memory is not pinned": staging_stays_bounded,
     "one rank reads alone": alone,
-    "whole tensors on the host": lambda: like_twin(train, config_for(2, zero={"offload_optimizer": PINNED}), lamb),
+    "one rank reads what was unfrozen": read_alone_after_unfreezing,
+    "whole tensors on the host": lambda: like_twin(train, STATE_ON_HOST, lamb),
     "fully_shard with offload": lambda: like_twin(edit_between_passes, "fully_shard", sgd, **ON_HOST),
-    "forward writes to offloaded weights": lambda: like_twin(train, config_for(3, zero=both(PINNED)), build=Masking),
-    "offloaded weights are unfrozen": lambda: like_twin(
-        unfreeze, config_for(3, zero=both(PINNED)), build=with_frozen_start
-    ),
     "resume": lambda: resume(config_for(1)),
 }

@@ -116,7 +116,6 @@ class _LedByFirstRank(InitContext):
         self._keep_pace()
 
     def _keep_pace(self) -> None:
-        self.groups.streams.host_waits_for_copies()
         self.coordinator.wait(Call(Level.FORWARD, "construction"), _UNTIL_BLOCKED)
 
     def _context_for(self, value: torch.Tensor) -> InitContext:

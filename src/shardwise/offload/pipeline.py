@@ -30,13 +30,15 @@ class OffloadPipeline:
     def carry(
         self, jobs: Sequence[tuple[Key, Operands]], changed: Sequence[bool]
     ) -> Iterator[Sequence[tuple[Key, Operands]]]:
-        """Yield the jobs, cut and packed into chunks. `changed` says which operands the caller writes to."""
+        """Yield the jobs, cut and packed into chunks. `changed` says which operands the caller writes to.
+
+        The host must have waited for the GPU's use of those that lie there.
+        """
         if self.chunk_size is None:
             yield jobs
             return
         ahead = self.buffer_count // 2
         behind = self.buffer_count - 1 - ahead
-        self.streams.uploads_wait_for_compute()
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
             chunks = _chunks(jobs, self.chunk_size)
             arriving: deque[_Passage] = deque()

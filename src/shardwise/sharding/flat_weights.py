@@ -16,7 +16,8 @@ class FlatWeights:
     """`shard` is what gathers are served from, and `master` is what the optimizer updates.
 
     Where weights are resident, `shard` is the whole buffer and the model views it. `master` is part of `shard`
-    whenever their dtypes and devices agree.
+    whenever their dtypes and devices agree. Where a GPU copies from `shard`, the host may write to it only after a
+    barrier, or after it has waited for the gathered weights.
     """
 
     def __init__(
@@ -49,7 +50,6 @@ class FlatWeights:
         self.master = owned if alike else storage.state_store.zeros(len(layout.state), dtypes.master)
         self._as_updated: torch.Tensor | None = None
         if earlier is not None:
-            self._streams.host_waits_for_copies()
             evict(self.shard.copy_(earlier), self.master.copy_(owned))
             self._streams.note_weights_changed()
 
@@ -69,7 +69,6 @@ class FlatWeights:
     def write(self, index: int, value: torch.Tensor) -> None:
         """Take this rank's part of one parameter's full value. Masters get it before any rounding."""
         slot, flat = self._layout.slots[index], value.reshape(-1)
-        self._streams.host_waits_for_copies()
         self.own(index).copy_(self.part_of(index, flat))
         if self.low_precision is not None:
             self.master[slot.within(self._layout.state)].copy_(flat[self._layout.state.within(slot)])
@@ -78,6 +77,7 @@ class FlatWeights:
 
     def gather(self, full: torch.Tensor, transport: Transport | None) -> Transfer:
         self._streams.copy(full[self._layout.weights.within(self._layout.whole)], self.shard)
+        self._streams.hold(self.shard)  # a frozen buffer gets a new one when it is first trained
         if self.is_on_disk:
             evict(self.shard)
         if transport:
@@ -90,7 +90,6 @@ class FlatWeights:
     def adopt(self, index: int, edited: torch.Tensor) -> None:
         """Keep what was written to a copy of `own(index)`. Elements that were not keep their precision."""
         if (own := self.own(index)).data_ptr() != edited.data_ptr():
-            self._streams.host_waits_for_copies()
             adopt_edits(own, edited)
         self._streams.note_weights_changed()
         evict(self.shard)
@@ -100,7 +99,6 @@ class FlatWeights:
         if self.low_precision is None:
             return
         if self._as_updated is None or not torch.equal(fingerprint(self.low_precision), self._as_updated):
-            self._streams.host_waits_for_copies()
             adopt_edits(self.master, self.low_precision)
             evict(self.shard, self.master)
 

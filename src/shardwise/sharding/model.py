@@ -212,7 +212,6 @@ class ShardedModel:
 
     def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None, *, allow_displaced: bool = False) -> None:
         """Bring masters up to date with whatever the script has written to the weights."""
-        self.publication.finish()
         self.scheduler.release_idle()
         for unit in self.units if self.scheduler.has_pins else ():
             unit.adopt_edits()

@@ -206,8 +206,6 @@ class ShardedParameter:
 
     def view(self) -> torch.Tensor:
         """The full weights, while its unit has them."""
-        if self._arriving is not None:
-            self.model.publication.finish(self.unit)
         return self.buffer.view(self.index)
 
     def master(self) -> torch.Tensor:

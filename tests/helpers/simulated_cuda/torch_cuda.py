@@ -5,6 +5,7 @@ import ctypes
 from types import SimpleNamespace
 
 import torch
+import torch.cuda.nccl
 
 from simulated_cuda import counts, kernels, loading, ordering
 
@@ -89,7 +90,7 @@ def install():
         "current_device": lambda: loading.shim.get_device(),
         "set_device": _set_device,
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),
         "get_device_properties": _properties,
         "is_bf16_supported": lambda *_, **__: True,
         "is_current_stream_capturing": lambda: False,
@@ -120,7 +121,9 @@ def install():
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
             if module is torch.cuda or name in vars(module):
                 setattr(module, name, value)
-    for name in ("current_stream", "synchronize"):
-        setattr(torch.accelerator, name, replacements[name])
+    # Other functions than those of torch.cuda, since the compiler has a handler for each.
+    torch.accelerator.current_stream = lambda device=None: ordering.current_stream(device)
+    torch.accelerator.synchronize = lambda device=None: ordering.synchronize(device)
+    torch.cuda.nccl.version = lambda: (0, 0, 0)
     torch.Event = ordering.Event
     torch._C._cuda_getCurrentRawStream = lambda index: ordering.current_stream(index).cuda_stream

@@ -99,7 +99,7 @@ def _rule(
 
 @triton.jit
 def _update_block(
-    pointers: tuple[tl.tensor, ...],
+    pointers: tl.tuple,
     at: tl.tensor,
     inside: tl.tensor,
     scalars: tl.tensor,

@@ -130,7 +130,6 @@ class WeightShard(_ParameterShard):
         if self.parameter:
             self.parameter.model.edits.begin_on_weights()
             self.parameter.model.scheduler.release_idle()
-            self.parameter.model.groups.streams.host_waits_for_copies()
         return self.read()
 
     def commit(self, local: torch.Tensor) -> None:
