@@ -7,7 +7,7 @@ BENCH_VENV ?= .venv-bench
 FRAMEWORKS_VENV ?= .venv-frameworks
 MINDSPORE_VENV ?= .venv-mindspore
 
-.PHONY: env demo test test-commands test-cuda test-frameworks test-mindspore bench lint format
+.PHONY: env demo test test-commands test-cuda test-frameworks test-mindspore test-versions bench gpu-check gpu-counts lint format
 
 env: $(INSTALLED)
 
@@ -16,17 +16,23 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e ".[hf]"
 	touch $@
 
+# One for each GPU, or else two.
+RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
+
 demo: env
 	$(BIN)/python examples/demo_data.py build/demo
-	$(BIN)/shardwise finetune --model distilbert/distilgpt2 --config examples/demo_config.json --nproc 2 \
+	$(BIN)/shardwise finetune --model distilbert/distilgpt2 --config examples/demo_config.json --nproc $(RANKS) \
 		--data build/demo/train.jsonl --eval-data build/demo/held_out.jsonl \
 		--batch-size 4 --lr 1e-4 --output build/demo/model --overwrite
 
 # These start whole jobs, and would take `make test` past ten minutes.
-COMMAND_TESTS := tests/cli tests/finetune tests/integrations tests/launch
+COMMAND_TESTS := tests/cli tests/faults tests/finetune tests/integrations tests/launch
+CORE_TESTS := -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS) tests/cuda)
+
+test test-commands test-frameworks test-mindspore: export CUDA_VISIBLE_DEVICES =
 
 test: env
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS) tests/cuda)
+	$(BIN)/python -m pytest $(CORE_TESTS)
 
 test-commands: env
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(COMMAND_TESTS)
@@ -40,6 +46,23 @@ SIMULATED := PYTHONPATH=$(abspath tests/helpers/simulated_cuda/startup):$(abspat
 
 test-cuda: $(VENV)/triton
 	$(SIMULATED) $(BIN)/python -m pytest -n 2 --dist worksteal tests/cuda $(ARGS)
+
+gpu-counts: $(VENV)/triton
+	$(SIMULATED) $(BIN)/python benchmarks/gpu_counts.py
+
+# It installs nothing: PYTHON must have a CUDA build of torch, Shardwise's dependencies, transformers and pytest.
+gpu-check:
+	PYTHONPATH="$(abspath src):$$PYTHONPATH" $(PYTHON) benchmarks/gpu_check.py $(ARGS)
+
+# Any other pair, such as `make test-versions PYTHON=python3.10 TORCH=2.11.0`.
+TORCH ?= 2.11.0
+VERSIONS_VENV = .venv-$(notdir $(PYTHON))-torch$(TORCH)
+
+test-versions:
+	$(PYTHON) -m venv $(VERSIONS_VENV)
+	$(VERSIONS_VENV)/bin/python -m pip install --quiet torch==$(TORCH) -e ".[hf,qlora,tensorboard,wandb]" \
+		hypothesis jsonschema pytest pytest-timeout pytest-xdist
+	CUDA_VISIBLE_DEVICES= $(VERSIONS_VENV)/bin/python -m pytest $(CORE_TESTS) $(ARGS)
 
 # torch comes first, or pip may fetch another build for a framework. DeepSpeed is built against it.
 $(FRAMEWORKS_VENV)/.installed: pyproject.toml requirements-dev.txt requirements-frameworks.txt

@@ -18,17 +18,22 @@ Step = Callable[[dict[str, torch.Tensor]], torch.Tensor]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _DISK = {"device": "nvme", "nvme_path": "build/offload"}
+_HOST = {"device": "cpu", "pin_memory": True}
 VARIANTS: dict[str, dict[str, Any]] = {
     "unfused": {"shardwise": {"fused_step": False}},
     "native-matmul": {"shardwise": {"cpu_fp32_matmul": False}},
     "no-prefetch": {"zero_optimization": {"stage3_prefetch_bucket_size": 0}},
+    "offload": {"zero_optimization": {"offload_optimizer": _HOST, "offload_param": _HOST}},
     "disk": {"zero_optimization": {"offload_optimizer": _DISK, "offload_param": _DISK}},
 }
 PATCHES = {"slow-link": slow_link.slow_down, "prefetch-first": slow_link.prefetch_first}
 
 
 def prepare(engine: str, model: nn.Module, job: Job, precision: str, device: torch.device) -> Step:
-    """`engine` is floor, ddp, fsdp2, deepspeed-STAGE or shardwise-STAGE, the last with any number of +VARIANT."""
+    """`engine` is floor, plain, ddp, fsdp2, fully_shard, deepspeed-STAGE or shardwise-STAGE.
+
+    The last takes any number of +VARIANT, and the three before it +offload.
+    """
     name, *variants = engine.split("+")
     kind, _, stage = name.partition("-")
     dtype = DTYPES[precision]
@@ -45,9 +50,12 @@ def prepare(engine: str, model: nn.Module, job: Job, precision: str, device: tor
     if kind == "deepspeed":
         import deepspeed
 
-        step = _engine_step(deepspeed, model, _config(job, precision, int(stage), {}))
+        changes = VARIANTS["offload"] | {"zero_force_ds_cpu_optimizer": False} if variants else {}
+        step = _engine_step(deepspeed, model, _config(job, precision, int(stage), changes))
+    elif kind in ("fsdp2", "fully_shard"):
+        step = _fully_sharded(fsdp if kind == "fsdp2" else shardwise, model, job, dtype, device, offload=bool(variants))
     else:
-        step = {"floor": _floor, "ddp": _ddp, "fsdp2": _fsdp2}[kind](model.to(device), job, dtype)
+        step = {"floor": _floor, "plain": _plain, "ddp": _ddp}[kind](model.to(device), job, dtype)
     # Peers get our matmul where the CPU needs it, so that only the engines are compared.
     slow = device.type == "cpu" and dtype != torch.float32 and cpu_matmul.cpu_is_slow_in(dtype)
 
@@ -106,12 +114,27 @@ def _floor(model: nn.Module, _job: Job, dtype: torch.dtype) -> Step:
     return _plain_step(model.to(dtype), None)
 
 
+def _plain(model: nn.Module, _job: Job, dtype: torch.dtype) -> Step:
+    """One process's mixed precision: fp32 weights under autocast."""
+    device = next(model.parameters()).device
+    model.forward = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)(model.forward)
+    return _plain_step(model, _adamw(model))
+
+
 def _ddp(model: nn.Module, _job: Job, _dtype: torch.dtype) -> Step:
     return _plain_step(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), _adamw(model))
 
 
-def _fsdp2(model: nn.Module, job: Job, dtype: torch.dtype) -> Step:
-    mesh = dist.init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+def _fully_sharded(
+    library: Any, model: nn.Module, job: Job, dtype: torch.dtype, device: torch.device, *, offload: bool
+) -> Step:
+    options = {
+        "mesh": dist.init_device_mesh(device.type, (dist.get_world_size(),)),
+        "mp_policy": fsdp.MixedPrecisionPolicy(dtype),
+        "offload_policy": fsdp.CPUOffloadPolicy() if offload else fsdp.OffloadPolicy(),
+    }
     for module in (*job.blocks(model), model):
-        fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(dtype))
+        library.fully_shard(module, **options)
+    for buffer in model.buffers():
+        buffer.data = buffer.to(device)
     return _plain_step(model, _adamw(model))

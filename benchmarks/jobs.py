@@ -31,9 +31,13 @@ def _roberta() -> nn.Module:
     return transformers.RobertaForSequenceClassification(config)
 
 
-def _llama() -> nn.Module:
-    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 12}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16000, use_cache=False, **sizes))
+def _llama(width: int, inner: int, depth: int, heads: int, vocabulary: int) -> nn.Module:
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "num_attention_heads": heads}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, use_cache=False, **sizes))
+
+
+def _llama_job(sizes: tuple[int, ...], sequences: int, tokens: int, **options: bool) -> Job:
+    return Job(lambda: _llama(*sizes), lambda model: model.model.layers, sequences, tokens, **options)
 
 
 class Deep(nn.Module):
@@ -54,7 +58,10 @@ class Deep(nn.Module):
 JOBS = {
     "roberta": Job(_roberta, lambda model: model.roberta.encoder.layer, 2, 64, classify=True),
     "roberta-heavy": Job(_roberta, lambda model: model.roberta.encoder.layer, 8, 128, classify=True),
-    "llama": Job(_llama, lambda model: model.model.layers, 2, 64),
+    "llama": _llama_job((768, 2048, 12, 12, 16000), 2, 64),
+    "llama-1b": _llama_job((2048, 5632, 18, 16, 32000), 2, 1024),
+    "llama-tiny": _llama_job((32, 64, 32, 2, 1000), 1, 8, shard_small_parameters=True),
+    "llama-toy": _llama_job((16, 32, 2, 2, 1000), 1, 8, shard_small_parameters=True),
     "100-layers": Job(lambda: Deep(100), lambda model: model.layers, 2, 8, shard_small_parameters=True),
     "1000-layers": Job(lambda: Deep(1000), lambda model: model.layers, 2, 8, shard_small_parameters=True),
     "20-million": Job(lambda: Deep(18, 1024), lambda model: model.layers, 2, 32),

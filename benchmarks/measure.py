@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 
@@ -26,8 +27,12 @@ def reset_peak_memory() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def on_ranks(script: str, *arguments: str, ranks: int = 2, timeout: float = 900) -> list[Any]:
-    """Run `script --rank ARGUMENTS` on ranks of one thread each, and return what each passed to `report`."""
+def on_ranks(script: str, *arguments: str, ranks: int | None = None, timeout: float = 900) -> list[Any]:
+    """Run `script --rank ARGUMENTS` on ranks of one thread each, and return what each passed to `report`.
+
+    By default there is one for each GPU, or else two.
+    """
+    ranks = ranks or torch.cuda.device_count() or 2
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "BENCHMARK_RESULTS": f"{folder}/results.json"}
         command = [sys.executable, "-m", "shardwise", "run", "--nproc", str(ranks), script, "--rank", *arguments]

@@ -27,6 +27,7 @@ SUITES = {
     "main": [("roberta", "fp32", ALL), ("roberta", "bf16", HALF)],
     "shapes": [("roberta-heavy", "bf16", STAGE_3), ("llama", "bf16", STAGE_3)],
     "overhead": [("100-layers", "fp32", STAGE_3), ("1000-layers", "fp32", STAGE_3)],
+    "host": [("llama-tiny", "fp32", ["floor", "fsdp2", "fully_shard", "shardwise-3"])],
     "scaling": [("20-million", "fp32", ["shardwise-3"]), ("200-million", "fp32", ["shardwise-3"])],
     "switches": [
         ("roberta", "fp16", ["shardwise-1", "shardwise-1+unfused", "shardwise-1+native-matmul"]),
@@ -45,7 +46,8 @@ PARTS = {
 def rank_main(job_name: str, precision: str, engine: str) -> None:
     if engine.startswith("deepspeed"):
         import deepspeed  # noqa: F401  (before the baseline, like every other import)
-    shardwise.init_distributed()
+    # FSDP2 takes the norm of offloaded gradients on the host.
+    shardwise.init_distributed("cpu:gloo,cuda:nccl" if engine == "fsdp2+offload" and dist.is_nccl_available() else None)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     job = JOBS[job_name]
     JOBS["100-layers"].build(), shardwise.initialize, torch.optim.AdamW([torch.zeros(1)])  # lazy imports
@@ -56,6 +58,8 @@ def rank_main(job_name: str, precision: str, engine: str) -> None:
     step = prepare(engine, model, job, precision, device)
     seconds, losses = [], []
     reset_peak_memory()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     for number in range(WARM_UP + TIMED):
         batch = job.batch(number, dist.get_rank(), device)
         dist.barrier()
@@ -80,20 +84,20 @@ def profile(step: Callable[[], object]) -> dict[str, float]:
     return {**parts, "rest": total - sum(parts.values())}
 
 
-def compare(job: str, precision: str, engines: list[str], rounds: int) -> dict[str, Any]:
+def compare(job: str, precision: str, engines: list[str], rounds: int, ranks: int | None = None) -> dict[str, Any]:
     """Engines take turns, so that a machine whose speed drifts is unfair to none."""
     runs: dict[str, list[Any]] = {engine: [] for engine in engines}
     for _ in range(rounds):
         for engine in engines:
-            runs[engine].append(on_ranks(__file__, job, precision, engine))
+            runs[engine].append(on_ranks(__file__, job, precision, engine, ranks=ranks))
     rows = {}
     for engine, results in runs.items():
-        steps = [max(times) for ranks in results for times in zip(*(rank["seconds"] for rank in ranks), strict=True)]
+        steps = [max(times) for each in results for times in zip(*(rank["seconds"] for rank in each), strict=True)]
         rows[engine] = {
             "seconds": statistics.median(steps),
             "range": [min(steps), max(steps)],
             "profile": results[0][0]["profile"],
-            "bytes_per_parameter": max(sum(rank["bytes_per_parameter"] for rank in ranks) for ranks in results),
+            "bytes_per_parameter": max(sum(rank["bytes_per_parameter"] for rank in each) for each in results),
             "losses": results[0][0]["losses"],
         }
     reference = rows[next(engine for engine in engines if engine != "floor")]["losses"]
@@ -132,7 +136,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     results = {
-        f"{job}, {precision} ({suite})": compare(job, precision, engines, options.rounds)
+        f"{job}, {precision} ({suite})": compare(
+            job, precision, engines, options.rounds, 1 if suite == "host" else None
+        )
         for suite in options.suites
         for job, precision, engines in SUITES[suite]
     }

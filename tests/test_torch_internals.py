@@ -238,6 +238,9 @@ def test_modules():
     module.register_load_state_dict_pre_hook(print)
     assert internals.loads_its_own_way(module)
     assert internals.loads_its_own_way(nn.InstanceNorm1d(1))
+    assert not internals.has_load_hooks(plain := nn.PReLU())
+    plain.register_load_state_dict_post_hook(print)
+    assert internals.has_load_hooks(plain)
     assert all(map(hasattr, (nn.Linear, nn.MultiheadAttention), internals.RESET_PARAMETERS))
     assert list(torch.compile(nn.PReLU()).state_dict()) == [f"{internals.COMPILED_PREFIX}weight"]
     setattr(module, internals.MODULE_CALL, lambda: "hooked")

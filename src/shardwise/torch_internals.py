@@ -198,6 +198,11 @@ def loads_its_own_way(module: nn.Module) -> bool:
     return type(module)._load_from_state_dict not in usual or bool(module._load_state_dict_pre_hooks)
 
 
+def has_load_hooks(module: nn.Module) -> bool:
+    """The same, or code that runs afterwards."""
+    return loads_its_own_way(module) or bool(module._load_state_dict_post_hooks)
+
+
 class ModuleWithOwnApply:
     """Ahead of `FSDPModule` among the bases, it keeps FSDP2's insides out of `to`, `cuda` and the like."""
 

@@ -2,11 +2,12 @@
 
 import ast
 import importlib
+import inspect
 import re
 from pathlib import Path
 
 import pytest
-from gpu_cases import CASES
+from gpu_cases import CASES, RANKS
 from gpus import THREAD_FAILED, needs_counts, on_gpus
 
 import shardwise
@@ -52,7 +53,7 @@ def _without(module_name, class_name, function_name, line, cases):
     module = importlib.import_module(f"shardwise.{module_name}")
     code = compile(_Remove(line).visit(ast.parse(Path(module.__file__).read_text())), module.__file__, "exec")
     owner, code = (getattr(module, class_name), _code_named(code, class_name)) if class_name else (module, code)
-    getattr(owner, function_name).__code__ = _code_named(code, function_name)
+    inspect.unwrap(vars(owner)[function_name]).__code__ = _code_named(code, function_name)
     for name in cases:
         CASES[name]()
 
@@ -84,4 +85,5 @@ def test_a_case_fails_without(wait):
     text = (SOURCE / module.replace(".", "/")).with_suffix(".py").read_text().splitlines()[line - 1]
     first = next(case for words, case in LIKELY.items() if all(w in module + function + text for w in words.split()))
     with pytest.raises(AssertionError, match=rf"Race|not close|not equal|outgrown|Recursion|codes.*{THREAD_FAILED}"):
-        on_gpus(2, _without, *wait, sorted(CASES, key=first.__ne__))
+        cases = [name for name in sorted(CASES, key=first.__ne__) if RANKS[name] <= RANKS[first]]
+        on_gpus(RANKS[first], _without, *wait, cases)

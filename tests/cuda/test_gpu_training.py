@@ -4,7 +4,21 @@ import pytest
 import torch
 import torch.distributed as dist
 from alone import be_impatient, random_run
-from gpu_cases import CASES, PAGEABLE, PINNED, accumulate, both, lamb, like_twin, loss_on, pair, resume, small, train
+from gpu_cases import (
+    CASES,
+    PAGEABLE,
+    PINNED,
+    RANKS,
+    accumulate,
+    both,
+    lamb,
+    like_twin,
+    loss_on,
+    pair,
+    resume,
+    small,
+    train,
+)
 from gpus import on_gpus
 from twin import STAGES, Twin, adamw, config_for, engine_for, seeded, sgd, train_step
 
@@ -21,7 +35,7 @@ def _case(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_run_equals_the_twin(name):
-    on_gpus(2, _case, name)
+    on_gpus(RANKS[name], _case, name)
 
 
 def _offloads(folder):

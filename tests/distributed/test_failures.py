@@ -22,6 +22,7 @@ from twin import (
 )
 
 import shardwise
+from shardwise.distributed import stalls
 from shardwise.distributed.pool import BufferPool
 
 
@@ -81,6 +82,32 @@ def test_a_killed_rank_is_noticed_without_waiting_for_the_timeout(stage):
 def test_a_stalled_rank_is_named_at_the_timeout(stage):
     messages = run_ranks(3, _loses_last_rank, stage, "stalls", 3, may_die=[2])[:2]
     assert all("rank 2 did not answer" in message and "within 3 s" in message for message in messages)
+    assert all("Missing: rank 2, at" in message and "time.sleep(600)" in message for message in messages)
+
+
+def _loading_data_slowly(logged):
+    deadline = time.monotonic() + 60
+    while not logged.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    time.sleep(2.5)  # long enough for a second report, if there were one
+
+
+def _slow_rank(logged):
+    engine, reports = engine_for(seeded(Mlp), config_for(2)), []
+    train_step(engine, plain_loss, 0)
+    engine._sharded.groups.stalls.report_after = 1
+    stalls.logger.warning = lambda *args: (reports.append(args[0] % args[1:]), logged.touch())
+    loss = plain_loss(engine, dist.get_rank(), 1)
+    if dist.get_rank() == 0:
+        _loading_data_slowly(logged)
+    engine.backward(loss)
+    engine.step()
+    return [report for report in reports if "_loading_data_slowly" in report]
+
+
+def test_a_long_wait_is_reported_once_with_the_missing_rank_s_stack(tmp_path):
+    missing, (report,), other = run_ranks(3, _slow_rank, tmp_path / "logged")
+    assert missing == other == [] and "Missing: rank 0, at" in report
 
 
 def _explode(*_):

@@ -1,5 +1,6 @@
 """Short runs on GPUs, each against the twin on the CPU. Together they need every wait in the source."""
 
+import collections
 import tempfile
 from unittest import mock
 
@@ -29,7 +30,9 @@ def loss_on(device):
     """Ranks take different routes."""
 
     def loss_of(model, rank, batch):
-        return (model(inputs(rank, batch).to(device), [0, 1][: 2 - rank % 2]).float() - 1).square().mean()
+        x = inputs(rank, batch)
+        x = x if device == "cpu" else x.pin_memory().to(device, non_blocking=True)  # a wait here would hide races
+        return (model(x, [0, 1][: 2 - rank % 2]).float() - 1).square().mean()
 
     return loss_of
 
@@ -71,10 +74,14 @@ def accumulate(loop):
     return norm
 
 
-def hook_a_gradient(loop):
+def hook_and_assign_gradients(loop):
     for parameter in loop.model.last.parameters():
         parameter.register_hook(lambda gradient: gradient * 2)
-    loop.train([0])
+    loop.backward(0)
+    kept = loop.model.first.weight.grad.clone()
+    loop.step()
+    loop.model.first.weight.grad = kept
+    loop.step()
 
 
 def read_after_a_step(loop):
@@ -154,7 +161,11 @@ def _double(weight):
 def read_alone(loop):
     """While the other ranks sit in a barrier of NCCL's."""
     seen = []
-    for change in (lambda: loop.train([0]), lambda: _load_on_device(loop), lambda: _double(loop.model.last.weight)):
+    for change in (
+        lambda: loop.train([0]),
+        lambda: _load_on_device(loop),
+        lambda: _double(loop.model.blocks[0][0].weight),
+    ):
         change()
         if dist.get_rank() == 0:
             seen.append((_evaluate(loop), plain(dict(loop.model.state_dict()))))
@@ -229,14 +240,15 @@ def alone():
 
 ON_HOST = {"offload_policy": shardwise.CPUOffloadPolicy()}
 STATE_ON_HOST, ALL_ON_HOST = config_for(2, zero={"offload_optimizer": PINNED}), config_for(3, zero=both(PINNED))
+RANKS = collections.defaultdict(lambda: 2, {"offloaded weights are published": 4})
 CASES = {
     "stage 3": lambda: like_twin(train, 3),
     "all is offloaded": lambda: like_twin(train, ALL_ON_HOST),
     "offloaded gradients add up": lambda: like_twin(accumulate, STATE_ON_HOST),
-    "offloaded gradients are hooked": lambda: like_twin(hook_a_gradient, STATE_ON_HOST),
+    "offloaded gradients are hooked": lambda: like_twin(hook_and_assign_gradients, STATE_ON_HOST),
     "offloaded weights are edited": lambda: like_twin(edit_between_passes, ALL_ON_HOST),
     "offloaded weights are published": lambda: like_twin(
-        read_after_a_step, config_for(3, zero={**both(PINNED), "zero_hpz_partition_size": 1})
+        read_after_a_step, config_for(3, zero={**both(PAGEABLE), "zero_hpz_partition_size": 2})
     ),
     "offloaded weights are unfrozen": lambda: like_twin(unfreeze, ALL_ON_HOST, build=with_frozen_start),
     "forward writes to offloaded weights": lambda: like_twin(train, ALL_ON_HOST, build=Masking),

@@ -12,7 +12,7 @@ import torch
 
 from shardwise.checkpoint.collective import on_all_ranks
 from shardwise.checkpoint.finding import find_tag, open_folder, tags_in
-from shardwise.checkpoint.load_model import Change, call_custom_loader, plan_model
+from shardwise.checkpoint.load_model import Change, call_custom_loader, plan_model, run_load_hooks
 from shardwise.checkpoint.load_optimizer import plan_optimizer
 from shardwise.checkpoint.native import NativeCheckpoint
 from shardwise.checkpoint.random_state import fingerprints, generators
@@ -99,7 +99,11 @@ def load(
     on_all_ranks(
         coordinator, f"loading {root / found} stopped half way, so the model is in no fit state", apply, barrier
     )
-    training.finish_loading()
+    with sharded.edits.changing():
+        sharded.barrier("the end of load_checkpoint")
+        training.finish_loading()
+    if not custom_load_fn:
+        run_load_hooks(training)
     return str(opened[0].path), client_state
 
 

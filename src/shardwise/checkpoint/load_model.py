@@ -17,7 +17,7 @@ from shardwise.offload.disk import evict
 from shardwise.precision.rounding import adopt_edits
 from shardwise.sharding.parameter import ShardedParameter
 from shardwise.state.gathered import GatheredParameters
-from shardwise.torch_internals import loads_its_own_way
+from shardwise.torch_internals import has_load_hooks, loads_its_own_way
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +84,18 @@ def _resized_buffers(
         if stored is not None and stored.shape != buffer.shape and module is not None and loads_its_own_way(module):
             resized[name] = module
     return resized
+
+
+def run_load_hooks(training: TrainingState) -> None:
+    """If any module has code of its own for loading, let the model load its own state dict. No shard moves for that."""
+    module, sharded = training.module, training.sharded
+    if any(map(has_load_hooks, module.modules())):
+
+        def load() -> None:
+            module.load_state_dict(module.state_dict(), strict=False)
+
+        barrier = functools.partial(sharded.barrier, "the model's load hooks")
+        on_all_ranks(sharded.coordinator, "the checkpoint is loaded, but a module's own loading failed", load, barrier)
 
 
 def call_custom_loader(training: TrainingState, checkpoint: Checkpoint, loader: Callable[..., Any]) -> None:

@@ -49,7 +49,7 @@ class SideChannel:
     def peers(self) -> list[int]:
         return [peer for peer in range(len(self.ranks)) if peer != self.index]
 
-    def tell(self, peer: int, kind: str, *, has_heard: bool = False, **fields: Any) -> None:
+    def tell(self, peer: int, kind: str, /, *, has_heard: bool = False, **fields: Any) -> None:
         """Send a message without waiting. `has_heard` says that the peer has been seen alive since the last."""
         told = self._told.setdefault((peer, kind), [])
         with contextlib.suppress(RuntimeError):  # whoever waits for that rank learns that it is gone

@@ -1,6 +1,7 @@
 """Gathers and reductions among one group of ranks."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple, Protocol
@@ -118,7 +119,12 @@ class PeerTransport:
                 "it is stalled or cut off, waits for a rank that is, or is in a collective that this one has not "
                 f"called.\n{self._stalls.describe()}"
             )
-        return RankLostError(f"rank {dist.get_rank()} lost its connection to rank {rank}, which has failed or exited")
+        cause = re.sub(
+            r"^\[.*?\] |\. This is typically.*", "", str(error).partition("\n")[0]
+        )  # gloo's place and advice
+        return RankLostError(
+            f"rank {dist.get_rank()} lost its connection to rank {rank}, which has failed or exited ({cause})"
+        )
 
 
 def hang_up(group: dist.ProcessGroup) -> None:

@@ -10,13 +10,14 @@ from shardwise.optim.rules import by_kernels
 
 def sum_of_squares(gradients: Sequence[torch.Tensor], device: torch.device, pipeline: OffloadPipeline) -> torch.Tensor:
     """The first pass: a float64 scalar on `device`, which is not finite if any element is not."""
-    total = torch.zeros((), dtype=torch.float64, device=device)
+    totals: dict[torch.device, torch.Tensor] = {}  # a copy to the GPU for each chunk would make the host wait
     for chunk in pipeline.carry(
         [(None, [gradient if gradient.dim() == 1 else gradient.reshape(-1)]) for gradient in gradients], [False]
     ):
-        for (kernels, _), jobs in by_kernels(chunk).items():
-            total += kernels.sum_of_squares([operands[0] for _, operands in jobs]).to(device)
-    return total
+        for (kernels, place), jobs in by_kernels(chunk).items():
+            part = kernels.sum_of_squares([operands[0] for _, operands in jobs])
+            totals[place] = totals[place] + part if place in totals else part
+    return sum((total.to(device) for total in totals.values()), torch.zeros((), dtype=torch.float64, device=device))
 
 
 def clip_coefficient(norm: float, max_norm: float) -> float:

@@ -19,6 +19,7 @@ def with_torch(import_torch, libraries):
         ctypes.CDLL(str(libraries / name), ctypes.RTLD_GLOBAL)
     shim = ctypes.PyDLL(str(_built(libraries)))
     shim.set_device_count(DEVICES)
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers would fetch kernels for real GPUs
     import_torch()
     from simulated_cuda import kernels, nccl, torch_cuda
 

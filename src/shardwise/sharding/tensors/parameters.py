@@ -138,6 +138,8 @@ class ReshardedParameter(ManagedParameter):
         with _handle(tensors[0]).model.coordinator.lock:
             if args and args[0] is tensors[0] and (getattr(func, "__name__", "") == "__set__" or name == "set_"):
                 return _assign(args[0], args[1], in_place=name == "set_")
+            if name == "copy_" and len(args) > 1 and args[0] is tensors[0] and _is_view_of_all(args[0], args[1]):
+                return args[0]  # as when a model loads its own state dict
             stand_ins = _stand_ins(func, name, tensors, args, kwargs)
         result = func(
             *replace(args, ReshardedParameter, lambda t: stand_ins[id(t)]),
@@ -267,6 +269,10 @@ def _assign(tensor: ReshardedParameter, value: torch.Tensor, *, in_place: bool) 
     return tensor if in_place else None
 
 
+def _is_view_of_all(tensor: ReshardedParameter, value: object) -> bool:
+    return isinstance(value, GatheredTensor) and not torch.is_grad_enabled() and _is_all_of(_handle(tensor), value)
+
+
 def _is_all_of(parameter: "ShardedParameter", value: torch.Tensor) -> bool:
     """As in `weight.data *= mask`, which assigns what it has just changed."""
     if isinstance(value, ShardedTensor):
@@ -278,7 +284,9 @@ def _is_all_of(parameter: "ShardedParameter", value: torch.Tensor) -> bool:
     else:
         return value is parameter.tensor
     with internals.without_subclass_functions():
-        return value.is_set_to(memory) and (value.dtype, value.device) == (memory.dtype, memory.device)
+        # `is_set_to` says no for a copy that has yet to be given memory.
+        places = [(each.shape, each.stride(), each.storage_offset(), each.dtype) for each in (value, memory)]
+        return value.untyped_storage() is memory.untyped_storage() and places[0] == places[1]
 
 
 def _stand_in(tensor: nn.Parameter, weights: list[torch.Tensor]) -> torch.Tensor:
