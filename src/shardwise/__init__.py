@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from shardwise.integrations.alias import as_deepspeed
     from shardwise.launch.arguments import add_config_arguments
     from shardwise.optim.fp16 import FP16Optimizer
+    from shardwise.parallel.attention import sequence_parallel
+    from shardwise.parallel.cross_entropy import tiled_cross_entropy
+    from shardwise.parallel.tiles import tiled
     from shardwise.state.access import (
         safe_get_full_fp32_param,
         safe_get_full_grad,
@@ -70,6 +73,9 @@ __all__ = [
     "safe_set_full_grad",
     "safe_set_full_optimizer_state",
     "save_checkpoint",
+    "sequence_parallel",
+    "tiled",
+    "tiled_cross_entropy",
     "wait_for_checkpoint",
     "zero",
 ]
@@ -86,6 +92,9 @@ _HOMES = {
     "as_deepspeed": "integrations.alias",
     "init_distributed": "distributed.startup",
     "initialize": "engine.initialize",
+    "sequence_parallel": "parallel.attention",
+    "tiled": "parallel.tiles",
+    "tiled_cross_entropy": "parallel.cross_entropy",
     **{name: "state.access" for name in __all__ if name.startswith("safe_")},
 }
 

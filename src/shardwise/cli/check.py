@@ -43,7 +43,7 @@ def command(
 
 def _report(file: str, strict: bool, world_size: int | None) -> dict[str, Any]:
     from shardwise.config.auto import BATCH_KEYS, SOURCES, flattened, short_name
-    from shardwise.config.batch import smallest_world_size, solve_batch_sizes
+    from shardwise.config.batch import data_parallel_size, smallest_world_size, solve_batch_sizes
     from shardwise.config.reading import read_config
     from shardwise.config.shards import shard_sizes
     from shardwise.config.validation import review_config
@@ -52,8 +52,9 @@ def _report(file: str, strict: bool, world_size: int | None) -> dict[str, Any]:
     config, findings = review.config, review.findings
     ranks = world_size or smallest_world_size(config)
     settings = {name: value for name, value in flattened(config.model_dump()) if name not in review.auto}
-    if (config.train_batch_size or config.train_micro_batch_size_per_gpu) and not findings.fault_in(*BATCH_KEYS):
-        with review.collecting():
+    with review.collecting():
+        data_parallel_size(config, ranks)
+        if (config.train_batch_size or config.train_micro_batch_size_per_gpu) and not findings.fault_in(*BATCH_KEYS):
             sizes = dataclasses.astuple(solve_batch_sizes(config, ranks))
             settings = settings | dict(zip(BATCH_KEYS, sizes, strict=True)) if world_size else settings
     with review.collecting():

@@ -36,7 +36,7 @@ _DEFAULTS: dict[str, Any] = {
         for name in FIELDS
         if name.startswith(f"{_ZERO}stage3_")
         or name.endswith(("bucket_size", "buffer_size", "buffer_count", "pin_memory"))
-        or name in ("gradient_clipping", "steps_per_print")
+        or name in ("gradient_clipping", "steps_per_print", "shardwise.tile_size")
     },
 }
 SOURCES = {

@@ -22,6 +22,12 @@ def reconcile(config: Config, findings: Findings) -> Config:
     if "activation_checkpointing" in findings.lines and not config.shardwise.recompute_activations:
         advice = "applies only where the model calls checkpointing.checkpoint; or set shardwise.recompute_activations"
         findings.add("notice", "activation_checkpointing", advice)
+    own = config.shardwise
+    if own.tile_size and not (own.tiled_loss or own.tiled_mlp or config.sequence_parallel_size > 1):
+        findings.add("warning", "shardwise.tile_size", "has no effect without shardwise.tiled_loss or tiled_mlp")
+    if config.script_cuts_sequences:
+        advice = "as on DeepSpeed, the script cuts the sequences, and the gradients of a sequence group are added up"
+        findings.add("notice", "data_parallel_size", advice)
     return config
 
 

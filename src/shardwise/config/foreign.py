@@ -35,7 +35,8 @@ HINTS = {
     **_each("", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", "your optimizer is always kept"),
     **_each("", "prescale_gradients gradient_predivide_factor", "reductions already guard against overflow"),
     **_each("", "sparse_gradients", "gradients travel dense, with the same values"),
-    **_each("", "seq_parallel_communication_data_type use_data_before_expert_parallelism", "ZeRO does not use it"),
+    **_each("", "seq_parallel_communication_data_type", "one reduction covers all ranks, in communication_data_type"),
+    **_each("", "use_data_before_expert_parallelism", "ZeRO does not use it"),
     **_each("", "aio", "disk offload uses ordinary files"),
     **_each(
         "",
@@ -113,7 +114,6 @@ DONE_WITHOUT = {
 
 REFUSED = {
     **_each("", "pipeline tensor_parallel expert_parallel", "use ZeRO stage 3"),
-    **_each("", "sequence_parallel_size", "use ZeRO stage 3 with shardwise.recompute_activations"),
     **_each(
         "",
         "compression_training quantize_training quantization weight_quantization eigenvalue",

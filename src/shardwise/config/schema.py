@@ -165,6 +165,10 @@ class Trace(Block):
 class Shardwise(Block):
     strict: Flag = _key(False, "Treat warnings about the config as errors.")
     recompute_activations: Flag = _key(False, "Checkpoint the activations of each of the model's blocks.")
+    offload_activations: Flag = _key(False, "Keep what forward saves for backward in host memory.")
+    tiled_loss: Flag = _key(False, "Compute a transformers causal model's head and loss a tile of tokens at a time.")
+    tiled_mlp: Flag = _key(False, "Compute a transformers model's MLPs a tile of tokens at a time.")
+    tile_size: PositiveCount | None = _key(None, "Tokens in a tile. By default it suits the device and vocabulary.")
     inputs_to_half: list[int | str] = _key([], "Positions and keywords of `forward` to cast to the model's dtype.")
     cpu_fp32_matmul: Literal["auto"] | Flag = _key(
         "auto", 'On a CPU, multiply half-precision matrices in float32. "auto" does so where that is faster.'
@@ -181,9 +185,13 @@ class Shardwise(Block):
 
 
 class Config(Block):
-    train_batch_size: PositiveCount | None = _key(None, "Micro batch x accumulation steps x ranks.")
+    train_batch_size: PositiveCount | None = _key(None, "Micro batch x accumulation steps x data-parallel ranks.")
     train_micro_batch_size_per_gpu: PositiveCount | None = _key(None, "Samples in one forward on one rank.")
     gradient_accumulation_steps: PositiveCount | None = _key(None, "Micro-batches in an update. 1 unless implied.")
+    sequence_parallel_size: PositiveCount = _key(1, "Split each sequence among this many ranks, which share a batch.")
+    data_parallel_size: PositiveCount | None = _key(
+        None, "Ranks / `sequence_parallel_size`. If it is given, the script cuts the sequences, as on DeepSpeed."
+    )
     managed_gradient_accumulation: Flag = _key(True, "If false, every `step` updates.")
     gradient_allreduce_op: Annotated[Literal["mean", "sum"], ANY_CASE] = _key("mean", "How ranks' gradients combine.")
     gradient_clipping: AmountOrInfinity = _key(1.0, "The limit of the gradients' global L2 norm. 0 is no limit.")
@@ -208,6 +216,11 @@ class Config(Block):
     wandb: Wandb = _key(Wandb(), "Weights & Biases. Needs `shardwise[wandb]`.")
     checkpoint: Checkpoint = _key(Checkpoint(), "Saving and loading.")
     shardwise: Shardwise = _key(Shardwise(), "Our own options. DeepSpeed ignores the block.")
+
+    @property
+    def script_cuts_sequences(self) -> bool:
+        """The engine then only makes the groups, and adds up the gradients within each."""
+        return self.sequence_parallel_size > 1 and self.data_parallel_size is not None
 
 
 def block_of(field: FieldInfo) -> type[Block] | None:

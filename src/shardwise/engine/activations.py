@@ -1,8 +1,10 @@
 """Activation checkpointing, through torch's."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -10,26 +12,45 @@ import torch.utils.checkpoint
 from torch import nn
 
 from shardwise.config.reading import ConfigSource, read_config
-from shardwise.config.schema import ActivationCheckpointing, Config
+from shardwise.config.schema import Config
 from shardwise.config.validation import review_config
+from shardwise.engine.activation_offload import ActivationOffload
 from shardwise.errors import ConfigError
+from shardwise.platforms.pytorch.graph import tensors_in
 from shardwise.platforms.pytorch.platform import has_forward
 from shardwise.sharding.platform import Platform
+from shardwise.torch_internals import saved_tensor_hooks_allowed
 
 T = TypeVar("T")
 
-# `configure` sets it for good, as on DeepSpeed. An engine sets it only while its own model runs.
-_SETTINGS = ContextVar[ActivationCheckpointing | None]("activation_checkpointing", default=None)
+
+@dataclass
+class _Configured:
+    """What `configure` has set: for good, as on DeepSpeed, and for all threads, since backward may have its own."""
+
+    on_host: bool | None = None
+    offloads: dict[torch.device, ActivationOffload] = field(default_factory=dict)
+
+
+_CONFIGURED = _Configured()
+# An engine sets it while its own model runs. It decides only what that engine's hooks do, so backward need not see it.
+_OF_ENGINE = ContextVar[ActivationOffload | None]("activation_offload", default=None)
 
 
 def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Return `function(*args, **kwargs)`, keeping only its inputs for backward, which runs it again."""
-    settings = _SETTINGS.get()
-    on_host = settings is not None and settings.cpu_checkpointing
-    with torch.autograd.graph.save_on_cpu(torch.cuda.is_available()) if on_host else contextlib.nullcontext():
+    devices = [tensor.device for tensor in tensors_in((args, kwargs)) if not tensor.is_cpu]
+    with contextlib.ExitStack() as offloading:
+        if _CONFIGURED.on_host and devices:
+            offload = _CONFIGURED.offloads.setdefault(devices[0], ActivationOffload(devices[0]))
+            offloading.enter_context(offload.hooks())
+            offloading.enter_context(offload.taking())
+        elif of_engine := _OF_ENGINE.get():
+            offloading.enter_context(of_engine.taking())
         # The closure keeps the function's keywords apart from torch's own, such as `debug`.
+        count, names = len(args), list(kwargs)
         output: T = torch.utils.checkpoint.checkpoint(
-            lambda *values: function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))),
+            lambda *values: function(*values[:count], **dict(zip(names, values[count:], strict=True))),
             *args,
             *kwargs.values(),
             use_reentrant=False,
@@ -51,11 +72,11 @@ def configure(
     if checkpoint_in_cpu is None and deepspeed_config is not None:
         block = {"activation_checkpointing": read_config(deepspeed_config).get("activation_checkpointing")}
         checkpoint_in_cpu = review_config(block).accept(quiet=True).activation_checkpointing.cpu_checkpointing
-    _SETTINGS.set(ActivationCheckpointing(cpu_checkpointing=bool(checkpoint_in_cpu)))
+    _CONFIGURED.on_host = bool(checkpoint_in_cpu)
 
 
 def is_configured() -> bool:
-    return _SETTINGS.get() is not None
+    return _CONFIGURED.on_host is not None or _OF_ENGINE.get() is not None
 
 
 def reset() -> None:
@@ -66,7 +87,8 @@ class Recomputation:
     """What the config asks of one model. Building it changes nothing."""
 
     def __init__(self, model: nn.Module, config: Config) -> None:
-        self._settings = config.activation_checkpointing
+        self._offloads_inputs = config.activation_checkpointing.cpu_checkpointing
+        self._offloads_all = config.shardwise.offload_activations
         wanted = config.shardwise.recompute_activations
         # transformers' models know which of their blocks can run twice, and switch their caches off meanwhile.
         self._able = [m for m in _outermost(model, _checkpoints_itself) if wanted]
@@ -77,24 +99,37 @@ class Recomputation:
                 "modules inside and no running statistics; call shardwise.checkpointing.checkpoint in the model"
             )
 
-    def install(self, model: nn.Module, platform: Platform) -> None:
+    def install(self, model: nn.Module, platform: Platform, device: torch.device) -> None:
         for part in self._able:
             enable: Any = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable
             enable({"use_reentrant": False})
         for block in self._blocks:
             platform.wrap(block, "forward", _checkpointed)
-        if self._settings.cpu_checkpointing:
+        if self._offloads_inputs:
             for module in (inner for part in self._able for inner in part.modules()):
                 if hasattr(module, "_gradient_checkpointing_func"):
                     vars(module)["_gradient_checkpointing_func"] = checkpoint
-            platform.wrap(model, "forward", self._with_settings)
+        if self._offloads_inputs or self._offloads_all:
+            offload = ActivationOffload(device)
+            offload.takes_all = self._offloads_all
+            platform.wrap(model, "forward", functools.partial(_offloading, offload, device))
 
-    def _with_settings(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        token = _SETTINGS.set(self._settings)
-        try:
+
+def _offloading(
+    offload: ActivationOffload,
+    device: torch.device,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    # Hooks do not nest, and the script's own, such as TRL's offload, come first.
+    applies = device.type != "cpu" and torch.is_grad_enabled() and saved_tensor_hooks_allowed()
+    token = _OF_ENGINE.set(offload)
+    try:
+        with offload.hooks() if applies else contextlib.nullcontext():
             return forward(*args, **kwargs)
-        finally:
-            _SETTINGS.reset(token)
+    finally:
+        _OF_ENGINE.reset(token)
 
 
 def _checkpointed(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from shardwise.config.schema import Config
 from shardwise.errors import UsageError
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.optim.window import StepStatistics
+from shardwise.parallel.group import SequenceGroup
 from shardwise.platforms.interface import Framework
 from shardwise.sharding.driver import Driver
 from shardwise.sharding.model import ShardedModel
@@ -52,6 +53,14 @@ class BackwardDriver(Driver):
         self._within_window = Sync.SHARDS if config.zero_optimization.stage >= 2 else Sync.NONE
         self._uninvited: _Scaling | None = None
         self.backward_count = 0
+        self.sequence_group: SequenceGroup | None = None
+        self.ranks_sharing_loss = 1
+        """How many have the same loss, and so report the same weight."""
+        # Reductions take the mean over all ranks. A script that cuts sequences expects a sum over each group, and
+        # "sum" is to count a group once.
+        members = config.sequence_parallel_size
+        self._weighted_factor = 1 / members if config.gradient_allreduce_op == "sum" else 1.0
+        self._plain_factor = self._weighted_factor * (members if config.script_cuts_sequences else 1)
 
     @property
     def at_boundary(self) -> bool:
@@ -129,7 +138,9 @@ class BackwardDriver(Driver):
         if scaling and scaling.driver is self:
             return 1.0
         self._uninvited = scaling or _Scaling(None, 1 / self._accumulation)
-        return self.optimizer.cur_scale / scaling.loss_scale if scaling else self._uninvited.share
+        if scaling and scaling.driver:
+            return self.optimizer.cur_scale / scaling.loss_scale  # the other engine's loss has the factor for groups
+        return self._uninvited.share * self._plain_factor
 
     def backward_ended(self, *, failed: bool) -> None:
         window = self.optimizer.window
@@ -145,7 +156,7 @@ class BackwardDriver(Driver):
     def _scaling(self, scale_wrt_gas: bool, weight: float | None) -> _Scaling:
         share = 1 / self._accumulation if scale_wrt_gas else 1.0
         if weight is not None:
-            share = self._relative(weight) / self._accumulation
+            share = self._relative(weight / self.ranks_sharing_loss) / self._accumulation
         return _Scaling(self, share, self.optimizer.cur_scale, weighted=weight is not None)
 
     def _differentiate(
@@ -165,11 +176,15 @@ class BackwardDriver(Driver):
                 backward.enter_context(context)
             backward.enter_context(announcing(scaling))
             self._count(scaling)
-            if not scaling.share:  # a mean over no tokens is NaN, and must count for nothing
+            if scaling.share:
+                self.optimizer.window.add_loss(value, scaling.share)
+            elif self.sequence_group and self.sequence_group.size > 1 and value.requires_grad:
+                self.sequence_group.silence(value)
+            else:  # a mean over no tokens is NaN, and must count for nothing
                 return None
-            self.optimizer.window.add_loss(value, scaling.share)
             wide = framework.cast(loss, torch.promote_types(value.dtype, torch.float32))
-            return wide * (scaling.share * scaling.loss_scale)
+            factor = self._weighted_factor if scaling.weighted else self._plain_factor
+            return wide * (scaling.share * scaling.loss_scale * factor)
 
         with contextlib.ExitStack() as backward:
             framework.differentiate(scaled_loss, retain_graph=retain_graph)

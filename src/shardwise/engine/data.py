@@ -44,10 +44,13 @@ class EpochLoader(DataLoader[Any]):
         ranks: Sequence[int],
         *,
         drop_last: bool,
+        sharing: int = 1,
     ) -> None:
+        """Each run of `sharing` ranks gets the same batches."""
         if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__getitem__"):
             raise ConfigError(f"training_data must be indexable; for a {type(dataset).__name__}, use your own loader")
-        sampler = _ResumableSampler(dataset, len(ranks), ranks.index(dist.get_rank()), drop_last=drop_last)
+        place = ranks.index(dist.get_rank())
+        sampler = _ResumableSampler(dataset, len(ranks) // sharing, place // sharing, drop_last=drop_last)
         # Without a generator of its own, a pass draws from the global one, and a resumed pass would draw again.
         super().__init__(
             dataset,

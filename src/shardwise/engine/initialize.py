@@ -22,16 +22,20 @@ from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.mesh import mesh_for_stage
 from shardwise.distributed.startup import compute_device, init_distributed
 from shardwise.engine.activations import Recomputation
+from shardwise.engine.backward import BackwardDriver
 from shardwise.engine.compute import Compute
 from shardwise.engine.config_resolution import settle_config
 from shardwise.engine.data import EpochLoader
 from shardwise.engine.engine import Engine
+from shardwise.engine.long_context import LongContext
 from shardwise.engine.optimizers import choose_optimizer, choose_rule, choose_scheduler, trained_parameters
 from shardwise.engine.reports import prepare_reports
 from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.optim.shards import OptimizerShards
+from shardwise.parallel.group import SequenceGroup
+from shardwise.parallel.script_groups import with_sizes_from
 from shardwise.platforms.choice import platform_for
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.precision.policy import Precision, dtype_named
@@ -72,11 +76,11 @@ def initialize(
         training_data: An indexable data set, to be dealt out to the ranks.
         lr_scheduler: A scheduler, or a function from the optimizer to one. The default is the config's.
         distributed_port: For starting torch.distributed, if the environment names no port.
-        mpu: DeepSpeed's description of model parallelism, which is refused.
+        mpu: DeepSpeed's description of sequence groups, for a script that cuts its own batches.
         dist_init_required: If False, torch.distributed must have been started.
         collate_fn: Makes a batch from samples of `training_data`.
         config: A dict, a path, or JSON in base64.
-        mesh_param: DeepSpeed's sizes for sequence parallelism, which are refused.
+        mesh_param: The same as two sizes: the number of groups, and the ranks in each.
         config_params: Another name for `config`.
         auto: Values for keys that the config leaves "auto", such as `{"lr": 1e-4, "total_num_steps": 1000}`.
         inputs_to_half: The positions and keywords of `forward` to cast to the model's dtype.
@@ -90,14 +94,13 @@ def initialize(
         raise ConfigError(f"initialize needs model=<a torch.nn.Module> or a MindSpore Cell, not {type(model).__name__}")
     given, model = model, platform.module
     optimizer, model_parameters, lr_scheduler = map(platform.to_torch, (optimizer, model_parameters, lr_scheduler))
-    if mpu is not None or mesh_param is not None:
-        raise ConfigError("mpu and mesh_param ask for tensor or sequence parallelism, which Shardwise lacks")
     raw_config = read_config(_the_one_config(args, config, config_params), allow_repeats=True)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     if optimizer is not None:  # a factory runs first, since "auto" may depend on what it makes
         optimizer = choose_optimizer(optimizer, model_parameters, model, Config())
     data_ranks = range(dist.get_world_size())
-    raw_config, settings = settle_config(raw_config, model, optimizer, lr_scheduler, auto or {}, data_ranks)
+    with_sizes = with_sizes_from(raw_config, mpu, mesh_param)
+    raw_config, settings = settle_config(with_sizes, model, optimizer, lr_scheduler, auto or {}, data_ranks)
     zero, batch = settings.zero_optimization, solve_batch_sizes(settings, len(data_ranks))
     mesh = mesh_for_stage(zero, data_ranks)
     device = compute_device(model.parameters())
@@ -105,11 +108,12 @@ def initialize(
     precision = Precision.from_config(settings, device)
     compute = Compute(platform, settings, precision, device, inputs_to_half or settings.shardwise.inputs_to_half)
     recomputation = Recomputation(model, settings)
+    long_context, members = LongContext(model, settings, mpu), settings.sequence_parallel_size
     prepare_reports(settings)
     loader = None
     if training_data is not None:
-        collate = collate_fn or platform.collate
-        loader = EpochLoader(training_data, batch.micro, collate, data_ranks, drop_last=settings.dataloader_drop_last)
+        collate, drop_last = collate_fn or platform.collate, settings.dataloader_drop_last
+        loader = EpochLoader(training_data, batch.micro, collate, data_ranks, drop_last=drop_last, sharing=members)
 
     inner = choose_optimizer(optimizer, model_parameters, model, settings)
     trained = trained_parameters(inner, model) if inner else set()
@@ -135,13 +139,16 @@ def initialize(
     settle = torch.get_device_module(device).synchronize if settings.wall_clock_breakdown else None
     timeline = Timeline(platform.profiler_range, settle)
     sharded = ShardedModel(platform, groups, coordinator, budgets=budgets, timeline=timeline)
+    agreeing = coordinator if settings.shardwise.rank_agreement else None
+    sequence_group = SequenceGroup(groups, members, agreeing, gathers=zero.stage == 3)
+    long_context.install(sequence_group, platform)
     build_units(
         sharded, plans, values, buffer_dtype=dtype_named(settings.data_types.buffer_dtype), after_unit=check_disk
     )
     if zero.stage == 3:
         platform.watch_generation()
     compute.install()
-    recomputation.install(model, platform)
+    recomputation.install(model, platform, device)
     outer = None
     if inner and rule:
         scaler = LossScaler.from_config(settings.fp16) if precision.needs_loss_scaling else LossScaler()
@@ -152,6 +159,10 @@ def initialize(
         platform.wrap(model, "zero_grad", functools.partial(_zero_grad, outer))
     engine = Engine(given, sharded, outer, compute, raw_config, settings, batch)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
+    engine.sequence_group = sequence_group
+    if isinstance(driver := sharded.driver, BackwardDriver):
+        driver.sequence_group = sequence_group
+        driver.ranks_sharing_loss = members if long_context.members_share_loss else 1
     if (options := settings.compile.options) is not None:
         engine.compile(compile_kwargs=options)
     return engine, outer, loader, scheduler
