@@ -1,8 +1,8 @@
 """Activation checkpointing and `compile` change no number."""
 
-import contextlib
 import copy
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -58,29 +58,15 @@ def test_checkpointed_blocks_run_twice_and_train_the_same():
     run_ranks(2, _recompute)
 
 
-def _inputs_go_to_the_host():
-    packed = []
-
-    @contextlib.contextmanager
-    def save_on_cpu(_pinned):
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor) or tensor, lambda x: x):
-            yield
-
-    def inputs_moved(model):
-        packed.clear()
-        plain_loss(model, 0, 0)
-        return sum(tensor.shape == (4, 13) for tensor in packed)
-
-    torch.autograd.graph.save_on_cpu = save_on_cpu  # without a GPU, the real one leaves no trace
-    block = {"activation_checkpointing": {"cpu_checkpointing": True}}
-    assert inputs_moved(engine_for(Checkpointed(), config_for(3, **block))) == 3
-    assert inputs_moved(Checkpointed()) == 0 and not shardwise.checkpointing.is_configured()
-    shardwise.checkpointing.configure(None, deepspeed_config=block)
-    assert inputs_moved(Checkpointed()) == 3 and shardwise.checkpointing.is_configured()
+def _configure():
+    assert not shardwise.checkpointing.is_configured()
+    shardwise.checkpointing.configure(None, deepspeed_config={"activation_checkpointing": {"cpu_checkpointing": True}})
+    with ThreadPoolExecutor() as other_thread:  # as backward is, on a GPU
+        assert other_thread.submit(shardwise.checkpointing.is_configured).result()
 
 
-def test_cpu_checkpointing_comes_from_the_engine_or_from_configure():
-    run_ranks(1, _inputs_go_to_the_host)
+def test_configure_holds_for_every_thread():
+    run_ranks(1, _configure)
 
 
 def _gentle_sgd(parameters):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from jobs import run_job
+from long_sequences import decoder
 from safetensors.torch import load_file
 from tiny_pretrained import save_pretrained
 
@@ -86,3 +87,16 @@ def test_one_rank_resumes_what_two_saved_with_either_library(trained):
         assert facts(trained / run["output_dir"])["updates"] == 6
         assert distance(trained / run["output_dir"], trained / source) < 1e-5
         assert distance(trained / run["output_dir"], trained / source / "checkpoint-4") > 1e-3
+
+
+def test_sequence_parallelism_gives_deepspeed_s_weights(tmp_path):
+    decoder("Llama").save_pretrained(tmp_path / "model")
+    for name, job in (("theirs", {"as_deepspeed": False, "env": {"DS_ACCELERATOR": "cpu"}}), ("ours", {})):
+        run = settings(name, 3, "sgd", use_cpu=True, learning_rate=0.1, num_train_epochs=1, save_strategy="no")
+        run_job(tmp_path, SCRIPT.with_name("sequence_trainer_script.py"), "model", json.dumps(run), timeout=600, **job)
+    ours, theirs = tmp_path / "ours-3-sgd", tmp_path / "theirs-3-sgd"
+    assert facts(ours) == {"engine": "shardwise.engine.engine", "updates": 3}
+    assert facts(theirs) == {"engine": "deepspeed.runtime.engine", "updates": 3}
+    apart, moved = distance(theirs, ours), distance(tmp_path / "model", ours)
+    print(f"apart by {apart:.1e} after moving by {moved:.1e}")
+    assert apart < 1e-5 and moved > 1e-2

@@ -25,7 +25,7 @@ def run_checks(folder, *names):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("names", ["trainer", "accelerate adapter trl"])
+@pytest.mark.parametrize("names", ["trainer", "accelerate adapter trl", "sequence"])
 def test_against_one_plain_process(tmp_path, names):
     run_checks(tmp_path, *names.split())
 

@@ -75,6 +75,8 @@ def _variants(folder):
         (peft.get_peft_model(decoder("Llama"), lora), split(3, 2, **recompute)),
         (decoder("Llama", 3, 3), split(3, 2, {"offload_optimizer": disk, "offload_param": disk})),
         (reentrant, split(3, 2)),
+        (decoder("GPT2", head="LMHeadModel").eval(), split(3, 2, shardwise={"tiled_mlp": True, "tile_size": 2})),
+        (decoder("Llama", num_hidden_layers=1), split(2, 2, compile={"backend": "eager"})),
         (decoder("Llama"), split(3, 2, shardwise={"rank_agreement": False})),
         (decoder("Llama", rope_parameters=rope, max_position_embeddings=5), split(1)),
         (decoder("Mixtral", **experts), split(3, 2)),
@@ -112,6 +114,9 @@ def _refusals():
         engine_for(model, split(0))
     with pytest.raises(shardwise.UsageError, match="cut the batch with"):
         engine_for(Own(), split(0))(torch.ones(1, 4).long(), torch.arange(4))
+    for form in ("plain", "padded"):
+        with pytest.raises(shardwise.UsageError, match=r"model\.layers\.0 \(XGLM"):
+            loss_on(engine_for(decoder("XGLM", attention="eager", ffn_dim=4), split(3)), batch_of(form, 7, 0))
     engine = engine_for(decoder("Llama"), split(2))
     with pytest.raises(shardwise.RankMismatchError, match="different batches"):
         loss_on(engine, batch_of("plain", 6, dist.get_rank()))

@@ -99,16 +99,17 @@ def _quantity(option: str, text: str, units: Mapping[str, float], example: str, 
 
 def _assumptions(job: "Job", config: "Config", activations: int) -> list[str]:
     from shardwise.config.batch import solve_batch_sizes
+    from shardwise.planning.activations import activation_assumptions
     from shardwise.planning.choices import USABLE_SHARE
-    from shardwise.planning.estimate import activation_assumptions
 
+    batch = solve_batch_sizes(config, job.ranks)
     precision = "fp16" if config.fp16.enabled else "bf16" if config.bf16.enabled else "fp32"
     return [
         f"{job.outline.parameters:,} parameters ({job.outline.name}), all trained, on {job.ranks:,} rank(s), "
         f"{job.ranks_per_node} to a node.",
         f"{precision} weights, {config.optimizer.type if config.optimizer else 'AdamW'}, "
-        f"{solve_batch_sizes(config, job.ranks).accumulation} micro-batch(es) a step.",
-        activation_assumptions(job, config),
+        f"{batch.accumulation} micro-batch(es) a step.",
+        activation_assumptions(job.outline, job.sequence_length, config, batch.micro),
         f"device = state + buffers + {_bytes(activations)} of activations. It may fill {USABLE_SHARE:.0%} of memory.",
         "Sizes are for one rank. The last three are what it moves in one step.",
     ]
@@ -144,7 +145,8 @@ def _verdict(choices: list["Choice"], best: "Choice | None", memory: str | None)
         return "Give --memory for a recommendation."
     return (
         f"Nothing fits {memory}: the least is {_bytes(min(choice.estimate.device for choice in choices))}. "
-        "Try shardwise.recompute_activations, a smaller micro-batch, shorter samples or more ranks."
+        "Try shardwise.recompute_activations, tiled_loss, tiled_mlp or offload_activations, sequence_parallel_size, "
+        "a smaller micro-batch, shorter samples or more ranks."
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardwise.config.auto import ACCUMULATION, BATCH_KEYS, MICRO, TOTAL, Caller, fill_auto
-from shardwise.config.batch import solve_batch_sizes
+from shardwise.config.batch import data_parallel_size, solve_batch_sizes
 from shardwise.config.schema import Config, NamedWithParams
 from shardwise.config.shards import shard_sizes
 from shardwise.config.validation import review_config
@@ -43,7 +43,8 @@ def settle(
 ) -> tuple[dict[str, Any], Plan]:
     """A resumed run gives `examples_per_step`, which then holds on any number of ranks."""
     config = copy.deepcopy(dict(given))
-    _apply_batch_flags(config, options, nproc)
+    groups = _sequence_groups(config, nproc)
+    _apply_batch_flags(config, options, groups)
     _apply_precision(config, options.precision)
     _apply_rate_flags(config, options)
     for key in _ALWAYS_ON:
@@ -51,7 +52,7 @@ def settle(
             _override(config, key, True, "finetune")
     if _get(config, _KEEP) is None:
         _override(config, _KEEP, _CHECKPOINTS_KEPT, "finetune")
-    plan = _plan(options, examples, _settle_batch(config, nproc, examples_per_step))
+    plan = _plan(options, examples, _settle_batch(config, groups, examples_per_step))
     ours = {_WARMUP: 0, **{f"scheduler.params.{name}": plan.steps for name in _SCHEDULE_LENGTHS}}
     rate = _USUAL_LORA_RATE if options.lora else _USUAL_RATE
     config = fill_auto(config, ours if _is_set(_get(config, _PEAK)) else {**ours, _RATE: rate})
@@ -63,6 +64,13 @@ def settle(
     if settings.scheduler:
         _check_schedule(settings.scheduler, plan.steps)
     return fill_auto(config, review.resolved), plan
+
+
+def _sequence_groups(config: dict[str, Any], nproc: int) -> int:
+    """How many different batches the ranks work on at once."""
+    sizes = {key: config[key] for key in ("sequence_parallel_size", "data_parallel_size") if key in config}
+    config.pop("data_parallel_size", None)  # with it, the engine would leave cutting the sequences to us
+    return data_parallel_size(review_config(sizes).accept(quiet=True), nproc)
 
 
 def _apply_batch_flags(config: dict[str, Any], options: Options, nproc: int) -> None:

@@ -154,10 +154,10 @@ class Loop:
 
     def _shares(self, examples: Any) -> list[tuple[int, list[int]]]:
         """This rank's micro-batches, numbered among all ranks'. Every rank gets as many, though some may be empty."""
-        engine = self._engine
-        rounds = math.ceil(len(examples) / (engine.train_micro_batch_size_per_gpu() * engine.world_size))
-        shares = enumerate(share.tolist() for share in np.array_split(examples, rounds * engine.world_size))
-        return list(shares)[engine.global_rank :: engine.world_size]
+        engine, group = self._engine, self._engine.sequence_group
+        rounds = math.ceil(len(examples) / (engine.train_micro_batch_size_per_gpu() * group.data_size))
+        shares = enumerate(share.tolist() for share in np.array_split(examples, rounds * group.data_size))
+        return list(shares)[group.data_rank :: group.data_size]
 
     def _score(self, store: Store | TokenStore, share: Sequence[int]) -> Score:
         if share:
@@ -167,7 +167,8 @@ class Loop:
         return Score(idle.objective.nan_to_num(0, 0, 0), 0, idle.correct * 0, 0, 0)
 
     def _add_up(self, sums: torch.Tensor) -> tuple[list[float], bool]:
-        """The sums over ranks, and whether any rank has been asked to stop."""
+        """The sums over batches, and whether any rank has been asked to stop."""
+        sums = torch.zeros_like(sums) if self._engine.sequence_group.rank else sums
         row = torch.cat([sums, sums.new_tensor([self._stop.is_set()])])
         dist.all_reduce(row)
         *totals, stopping = row.tolist()
@@ -178,7 +179,7 @@ class Loop:
         store, engine = self._job.evaluation, self._engine
         assert store
         engine.eval()
-        order, size = store.longest_first(), engine.train_micro_batch_size_per_gpu() * engine.world_size
+        order, size = store.longest_first(), engine.train_micro_batch_size_per_gpu() * engine.sequence_group.data_size
         totals = np.zeros(5)
         for start in range(0, store.count, size):
             [(_, share)] = self._shares(order[start : start + size])

@@ -13,6 +13,7 @@ from shardwise.errors import ConfigError
 from shardwise.finetune.batches import NO_TARGET, Batch, pack, packed, padded
 from shardwise.finetune.data.store import Store
 from shardwise.finetune.data.tokens import Document, TokenStore
+from shardwise.parallel.pretrained_head import UntileableHeadError, tiling_head
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Score:
     """The mean over `targets`."""
     targets: int
     correct: torch.Tensor
+    """Counted only for classes."""
     at_max_length: int
     tokens: int
     """Padding does not count."""
@@ -65,26 +67,38 @@ class Classification:
         return Score.of(engine(**batch.to(engine.device)).logits, targets, lengths, self._max_length)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LanguageModelling:
     tokenizer: Any
     max_length: int
     packing: bool = False
     aux_loss_weight: float = 0.0
+    tiled: bool = False
+    """The loss is computed a tile of tokens at a time, until the model turns out to need all its logits."""
 
     def score(self, engine: Engine, store: Store | TokenStore, examples: Sequence[int]) -> Score:
         documents = documents_of(store, examples, self.tokenizer, self.max_length)
         batch = self._batch(documents)
         inputs: dict[str, Any] = {name: value.to(engine.device) for name, value in batch.inputs.items()}
-        targets = batch.targets
-        if isinstance(store, TokenStore) and _takes_positions_for_logits(engine.module):
-            positions = (targets != NO_TARGET).any(0).nonzero().flatten()
-            inputs["logits_to_keep"], targets = positions.to(engine.device), targets[:, positions]
+        targets, lengths = batch.targets, [len(document.ids) for document in documents]
         if balancing := bool(self.aux_loss_weight and engine.training):
             inputs["output_router_logits"] = True
-        output = engine(**inputs, use_cache=False)
-        lengths = [len(document.ids) for document in documents]
-        score = Score.of(output.logits.flatten(0, 1), targets.flatten(), lengths, self.max_length)
+        if self.tiled:
+            labels = targets.to(engine.device)
+            try:
+                with tiling_head(engine.module) as losses:
+                    output = engine(**inputs, labels=labels, shift_labels=labels, use_cache=False)
+            except UntileableHeadError:
+                self.tiled = False
+                return self.score(engine, store, examples)
+            count = int((targets != NO_TARGET).sum())
+            score = Score(losses[0], count, labels.new_zeros(()), lengths.count(self.max_length), sum(lengths))
+        else:
+            if isinstance(store, TokenStore) and _takes_positions_for_logits(engine.module):
+                positions = (targets != NO_TARGET).any(0).nonzero().flatten()
+                inputs["logits_to_keep"], targets = positions.to(engine.device), targets[:, positions]
+            output = engine(**inputs, use_cache=False)
+            score = Score.of(output.logits.flatten(0, 1), targets.flatten(), lengths, self.max_length)
         if balancing and not torch.is_tensor(output.get("aux_loss")):
             raise ConfigError("this model computes no load-balancing loss; give --aux-loss-weight 0")
         return replace(score, auxiliary=self.aux_loss_weight * output.aux_loss) if balancing else score

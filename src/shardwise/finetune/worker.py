@@ -25,6 +25,7 @@ from shardwise.finetune.output import replace_folder
 from shardwise.finetune.packing_check import check_packing
 from shardwise.finetune.pretrained import empty_model, padding_side
 from shardwise.finetune.tasks import Classification, LanguageModelling
+from shardwise.parallel.pretrained_head import has_tileable_head
 
 
 def work(job: Job) -> bool:
@@ -38,7 +39,9 @@ def work(job: Job) -> bool:
     task = (
         Classification(tokenizer, job.max_length, job.classes, padding_side(engine.module.config))
         if job.classes
-        else LanguageModelling(tokenizer, job.max_length, job.options.packing, job.aux_loss_weight)
+        else LanguageModelling(
+            tokenizer, job.max_length, job.options.packing, job.aux_loss_weight, has_tileable_head(engine.module)
+        )
     )
     if job.options.packing:
         check_packing(engine, tokenizer.vocab_size, job.max_length)

@@ -31,7 +31,10 @@ def has_tileable_head(model: Any) -> bool:
     from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
     loss = vars(model).get(_OWN_LOSS) or LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
-    calls_it = "loss_function" in inspect.unwrap(type(model).forward).__code__.co_names
+    code = inspect.unwrap(type(model).forward).__code__
+    calls_it = "loss_function" in code.co_names and bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    # A model that handles `shift_labels` itself lines labels up with its logits in a way of its own.
+    calls_it &= "shift_labels" not in code.co_varnames
     return calls_it and loss is ForCausalLMLoss and isinstance(model.get_output_embeddings(), nn.Module)
 
 

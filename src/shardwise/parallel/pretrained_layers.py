@@ -107,6 +107,8 @@ class SplitLayers:
         if not self._layers:
             raise ConfigError(f"sequence parallelism finds no layers in {type(self._stack).__name__}")
         self._around_stack = [part for part in texts.values() if part is not self._stack]
+        # GPT-2's forward ends by giving the hidden states the shape of its input.
+        self._reshapes_its_output = "view" in inspect.unwrap(type(self._stack).forward).__code__.co_names
         self._given_slices = given_slices
         self._whole_in_eval = whole_in_eval
         self._keeps_slices = given_slices
@@ -162,15 +164,14 @@ class SplitLayers:
             lengths = even_sizes(tokens.shape[1], group.size)
             group.require_same("forward", [v for _, v in sorted(arguments.items()) if isinstance(v, torch.Tensor)])
         layers = list(self._layers.values())
-        split = _Split(
-            group, lengths, layers if wants("output_hidden_states") else layers[-1:] * (not self._keeps_slices)
-        )
+        last = layers[-1:] if self._reshapes_its_output or not self._keeps_slices else []
+        split = _Split(group, lengths, layers if wants("output_hidden_states") else last)
         as_tuple = arguments.get("return_dict") is False or not (arguments.get("return_dict") or config.return_dict)
         arguments |= {"use_cache": False, "return_dict": True}
         # Layers cannot take an empty slice. So few tokens are computed whole, by every member.
         output = forward(**arguments, **({SPLIT: split} if all(lengths) else {}))
         if all(lengths) and not split.attended:
-            raise UsageError(f"sequence parallelism cannot split {type(self._stack).__name__}: no layer of it was told")
+            raise UsageError(f"sequence parallelism cannot split {type(self._stack).__name__}: it hands no keywords on")
         self._finish(output, split, len(tokens))
         return output.to_tuple() if as_tuple else output
 
@@ -190,9 +191,9 @@ class SplitLayers:
 
     def _finish(self, output: Any, split: _Split, rows: int) -> None:
         is_whole = output.last_hidden_state.shape[1] == split.length
-        if is_whole and self._given_slices:
+        if is_whole and (self._given_slices or (self._keeps_slices and split.attended)):
             output.last_hidden_state = split.cut(output.last_hidden_state)
-            if output.get("hidden_states"):
+            if self._given_slices and output.get("hidden_states"):
                 output.hidden_states = tuple(map(split.cut, output.hidden_states))
         elif not is_whole and not self._keeps_slices:  # the last layer was dropped
             [output.last_hidden_state] = split.join("the last hidden state", [output.last_hidden_state])
@@ -220,12 +221,18 @@ def _layer_forward(
     names = _parameter_names(type(layer))
     split = replace(split, layer=name, position_ids=by_name(layer, args, kwargs).get("position_ids"))
     args = tuple(_slice_of(split, key, value) for key, value in zip(names, args, strict=False))
-    output = forward(*args, **{key: _slice_of(split, key, value) for key, value in kwargs.items()} | {SPLIT: split})
+    refusal = UsageError(
+        f"sequence parallelism cannot split {name} ({type(layer).__name__}), which does not hand its slice to "
+        "transformers' attention interface"
+    )
+    try:
+        output = forward(*args, **{key: _slice_of(split, key, value) for key, value in kwargs.items()} | {SPLIT: split})
+    except (RuntimeError, ValueError) as error:  # as when an attention of its own meets the mask of whole sequences
+        if name in split.attended or type(error) not in (RuntimeError, ValueError) or "size" not in str(error):
+            raise
+        raise refusal from error
     if name not in split.attended:
-        raise UsageError(
-            f"sequence parallelism cannot split {name} ({type(layer).__name__}), which does not attend through "
-            "transformers' attention interface"
-        )
+        raise refusal
     if layer not in split.whole_after:
         return output
     [whole] = split.join(name, [output[0] if isinstance(output, tuple) else output])

@@ -14,6 +14,7 @@ from shardwise.distributed.mesh import Axis, Placement, mesh_for_stage
 from shardwise.distributed.streams import Streams
 from shardwise.offload.plan import OffloadPlan
 from shardwise.offload.stores import Store
+from shardwise.planning.activations import activation_bytes
 from shardwise.planning.models import Outline
 from shardwise.platforms.pytorch.platform import TorchPlatform
 from shardwise.precision.policy import Precision, kept_in_fp32
@@ -102,12 +103,13 @@ def estimate_for(job: Job, config: Config) -> Estimate:
         for buffer in unit:
             totals.update(_state(buffer, config, precision, batch, gathers))
             totals.update(_traffic(buffer, job, config.zero_optimization, batch, gathers))
+    totals.update(activation_bytes(job.outline, job.sequence_length, job.ranks_per_node, config, precision, batch))
     in_transit = (offload.pipeline.chunk_size or 0) * offload.pipeline.buffer_count
     carried = min(1.0, in_transit / (totals["elements on disk"] or 1))
     return Estimate(
         device_state=totals["device"],
         buffers=_in_passing(units, config.zero_optimization),
-        activations=_activations(job, config, precision, batch),
+        activations=totals["activations"],
         host=totals["host"] + round(carried * totals["disk"]),
         disk=totals["disk"],
         traffic=totals["traffic"],
@@ -209,25 +211,3 @@ def _in_passing(units: list[list[_Buffer]], zero: Zero) -> int:
     ahead = zero.stage3_prefetch_bucket_size + zero.stage3_max_reuse_distance // 2
     gathered = root + sum(others[-2:]) + round(min(ahead, zero.stage3_max_live_parameters) * itemsize)
     return sum(gradients) + min(gathered, sum(sizes))
-
-
-def _activations(job: Job, config: Config, precision: Precision, batch: BatchSizes) -> int:
-    outline, itemsize = job.outline, (precision.autocast or precision.compute or torch.float32).itemsize
-    if not outline.layers:
-        return 0
-    layer = 13 * outline.hidden + 4 * outline.inner
-    kept = outline.layers * outline.hidden + layer if config.shardwise.recompute_activations else outline.layers * layer
-    return batch.micro * job.sequence_length * (kept * itemsize + outline.vocabulary * 12)
-
-
-def activation_assumptions(job: Job, config: Config) -> str:
-    outline, batch = job.outline, solve_batch_sizes(config, job.ranks)
-    if not (outline.hidden and outline.layers):
-        return "Activations are left out: the model's config gives no hidden size or number of layers."
-    kept = "one layer at a time, and each layer's input" if config.shardwise.recompute_activations else "every layer"
-    logits = f", and 12 bytes for each of {outline.vocabulary:,} logits" if outline.vocabulary else ""
-    return (
-        f"Activations are a rough estimate for a micro-batch of {batch.micro} x {job.sequence_length:,} tokens through "
-        f"{outline.layers} layers: for each token, 13 x {outline.hidden:,} + 4 x {outline.inner:,} values in {kept}"
-        f"{logits}. Attention is assumed to keep no score matrix."
-    )

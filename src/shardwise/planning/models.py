@@ -22,6 +22,8 @@ class Outline:
     vocabulary: int
     """0 if the model makes no logits over it."""
     longest_input: int | None = None
+    attention: int = 0
+    """The widths of a token's queries, keys, values and attention output together. 0 means 4 x `hidden`."""
 
     @property
     def parameters(self) -> int:
@@ -71,7 +73,11 @@ def outline_of_pretrained(name: str) -> Outline:
     inner = experts * _count(text, "moe_intermediate_size", "intermediate_size", "d_ff", "ffn_dim") or 4 * hidden
     vocabulary = _count(text, "vocab_size") if model.get_output_embeddings() is not None else 0
     longest = _count(text, "max_position_embeddings") or None
-    return Outline(printable(name), model, hidden, inner, layers, vocabulary, longest)
+    heads = _count(text, "num_attention_heads") or 1
+    attention = (
+        2 * (heads + (_count(text, "num_key_value_heads") or heads)) * (_count(text, "head_dim") or hidden // heads)
+    )
+    return Outline(printable(name), model, hidden, inner, layers, vocabulary, longest, attention)
 
 
 def _count(config: object, *names: str) -> int:

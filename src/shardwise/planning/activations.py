@@ -1,0 +1,77 @@
+"""A rough estimate of what a decoder's activations take on one rank, and of what moving them costs."""
+
+from collections import Counter
+
+import torch
+
+from shardwise.config.batch import BatchSizes
+from shardwise.config.schema import Config
+from shardwise.parallel.cross_entropy import loss_tile_size
+from shardwise.parallel.pretrained_mlp import mlp_tile_size
+from shardwise.planning.models import Outline
+from shardwise.precision.policy import Precision
+
+_BYTES_A_LOGIT = 12
+
+
+def activation_bytes(
+    outline: Outline, length: int, ranks_per_node: int, config: Config, precision: Precision, batch: BatchSizes
+) -> Counter[str]:
+    """On the device as "activations", on the "host", and for one update "traffic", "between nodes" and "offload"."""
+    if not outline.layers:
+        return Counter()
+    own, members = config.shardwise, config.sequence_parallel_size
+    itemsize = (precision.autocast or precision.compute or torch.float32).itemsize
+    tokens, in_mlp, in_head = _tokens(outline, length, config, batch.micro)
+    inputs, mlp = tokens * outline.hidden * itemsize, in_mlp * 4 * outline.inner * itemsize
+    layer = 13 * inputs + (0 if own.tiled_mlp else mlp)
+    kept = outline.layers * (inputs if own.recompute_activations else layer)
+    offloads_inputs = own.recompute_activations and config.activation_checkpointing.cpu_checkpointing
+    offloaded = kept if own.offload_activations or offloads_inputs else 0
+    running = (layer if own.recompute_activations or offloaded else 0) + (mlp if own.tiled_mlp else 0)
+    head = in_head * outline.vocabulary * _BYTES_A_LOGIT
+    head += 4 * outline.vocabulary * outline.hidden * _tiles_loss(config)  # its gradient adds up in fp32
+    embedded = members * inputs * (members > 1)
+
+    passes = (3 if own.recompute_activations else 2) * outline.layers * batch.accumulation
+    traded = passes * tokens * (outline.attention or 4 * outline.hidden) * itemsize
+    return Counter(
+        {
+            "activations": kept - offloaded + running + head + embedded,
+            "host": offloaded,
+            "offload": 2 * offloaded * batch.accumulation,
+            "traffic": traded * (members - 1) // members,
+            "between nodes": traded * max(0, members - ranks_per_node) // members,
+        }
+    )
+
+
+def activation_assumptions(outline: Outline, length: int, config: Config, micro: int) -> str:
+    if not (outline.hidden and outline.layers):
+        return "Activations are left out: the model's config gives no hidden size or number of layers."
+    own, (tokens, in_mlp, in_head) = config.shardwise, _tokens(outline, length, config, micro)
+    kept = "one layer at a time, and each layer's input" if own.recompute_activations else "every layer"
+    logits = f", and {_BYTES_A_LOGIT} bytes for each of {outline.vocabulary:,} logits" if outline.vocabulary else ""
+    remarks = {
+        f"Each of {config.sequence_parallel_size} ranks has {tokens:,} of them.": config.sequence_parallel_size > 1,
+        f"An MLP holds {in_mlp:,} at a time.": own.tiled_mlp,
+        f"The head holds {in_head:,} at a time.": _tiles_loss(config) and outline.vocabulary,
+    }
+    return (
+        f"Activations are a rough estimate for a micro-batch of {micro} x {length:,} tokens through "
+        f"{outline.layers} layers: for each token, 13 x {outline.hidden:,} + 4 x {outline.inner:,} values in {kept}"
+        f"{logits}. {''.join(f'{text} ' for text, applies in remarks.items() if applies)}"
+        "Attention is assumed to keep no score matrix."
+    )
+
+
+def _tiles_loss(config: Config) -> bool:
+    return config.shardwise.tiled_loss or (config.sequence_parallel_size > 1 and not config.script_cuts_sequences)
+
+
+def _tokens(outline: Outline, length: int, config: Config, micro: int) -> tuple[int, int, int]:
+    """A rank's, and those that an MLP and the head work on at once."""
+    own, tokens = config.shardwise, micro * -(-length // config.sequence_parallel_size)
+    in_mlp = (own.tile_size or mlp_tile_size("cuda")) if own.tiled_mlp else tokens
+    in_head = (own.tile_size or loss_tile_size(outline.vocabulary or 1, "cuda")) if _tiles_loss(config) else tokens
+    return tokens, min(tokens, in_mlp), min(tokens, in_head)
