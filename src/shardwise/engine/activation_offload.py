@@ -20,11 +20,6 @@ _SMALLEST = 1 << 12
 _DOWNLOADS_IN_FLIGHT = 2
 
 
-class _CopyStreams(Streams):
-    def uploads_wait_for_compute(self) -> None:
-        self._upload.wait_stream(self._module.current_stream())
-
-
 @dataclass(eq=False)
 class _OnHost:
     copy: torch.Tensor
@@ -41,11 +36,11 @@ class _OnHost:
 class ActivationOffload:
     """Saved-tensor hooks for one device. Weights are saved as they are without them."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, streams: Streams) -> None:
         self.takes_all = False
         """Otherwise tensors are offloaded only inside `taking`."""
-        self._device = device
-        self._streams = _CopyStreams(device)
+        self.device = streams.device
+        self._streams = streams
         self._latest: weakref.ref[_OnHost] | None = None
         # A tensor that is freed during its copy could be given out again, and written to.
         self._downloading: deque[tuple[torch.Tensor, _OnHost]] = deque()
@@ -93,7 +88,7 @@ class ActivationOffload:
         base = tensor if (viewed := base_of(tensor)) is None else viewed
         if isinstance(base, nn.Parameter) or sharded_parameter(base) or type(tensor) is not torch.Tensor:
             return False
-        return tensor.device == self._device and tensor.layout == torch.strided and tensor.nbytes >= _SMALLEST
+        return tensor.device == self.device and tensor.layout == torch.strided and tensor.nbytes >= _SMALLEST
 
     def _finish_downloads(self, leaving: int) -> None:
         while len(self._downloading) > leaving:
@@ -118,7 +113,7 @@ class ActivationOffload:
         return tensor.permute(sorted(range(tensor.ndim), key=entry.order.__getitem__))
 
     def _upload(self, entry: _OnHost) -> torch.Tensor:
-        tensor = torch.empty_like(entry.copy, device=self._device)
+        tensor = torch.empty_like(entry.copy, device=self.device)
         # Kernels that are still queued may use that memory. The compute stream has also waited for the download.
         self._streams.uploads_wait_for_compute()
         self._streams.upload(entry.copy, tensor)

@@ -14,6 +14,7 @@ from torch import nn
 from shardwise.config.reading import ConfigSource, read_config
 from shardwise.config.schema import Config
 from shardwise.config.validation import review_config
+from shardwise.distributed.streams import Streams
 from shardwise.engine.activation_offload import ActivationOffload
 from shardwise.errors import ConfigError
 from shardwise.platforms.pytorch.graph import tensors_in
@@ -42,7 +43,7 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     devices = [tensor.device for tensor in tensors_in((args, kwargs)) if not tensor.is_cpu]
     with contextlib.ExitStack() as offloading:
         if _CONFIGURED.on_host and devices:
-            offload = _CONFIGURED.offloads.setdefault(devices[0], ActivationOffload(devices[0]))
+            offload = _CONFIGURED.offloads.setdefault(devices[0], ActivationOffload(Streams(devices[0])))
             offloading.enter_context(offload.hooks())
             offloading.enter_context(offload.taking())
         elif of_engine := _OF_ENGINE.get():
@@ -99,7 +100,7 @@ class Recomputation:
                 "modules inside and no running statistics; call shardwise.checkpointing.checkpoint in the model"
             )
 
-    def install(self, model: nn.Module, platform: Platform, device: torch.device) -> None:
+    def install(self, model: nn.Module, platform: Platform, streams: Streams) -> None:
         for part in self._able:
             enable: Any = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable
             enable({"use_reentrant": False})
@@ -110,20 +111,19 @@ class Recomputation:
                 if hasattr(module, "_gradient_checkpointing_func"):
                     vars(module)["_gradient_checkpointing_func"] = checkpoint
         if self._offloads_inputs or self._offloads_all:
-            offload = ActivationOffload(device)
+            offload = ActivationOffload(streams)
             offload.takes_all = self._offloads_all
-            platform.wrap(model, "forward", functools.partial(_offloading, offload, device))
+            platform.wrap(model, "forward", functools.partial(_offloading, offload))
 
 
 def _offloading(
     offload: ActivationOffload,
-    device: torch.device,
     forward: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     # Hooks do not nest, and the script's own, such as TRL's offload, come first.
-    applies = device.type != "cpu" and torch.is_grad_enabled() and saved_tensor_hooks_allowed()
+    applies = offload.device.type != "cpu" and torch.is_grad_enabled() and saved_tensor_hooks_allowed()
     token = _OF_ENGINE.set(offload)
     try:
         with offload.hooks() if applies else contextlib.nullcontext():

@@ -148,7 +148,7 @@ def initialize(
     if zero.stage == 3:
         platform.watch_generation()
     compute.install()
-    recomputation.install(model, platform, device)
+    recomputation.install(model, platform, groups.streams)
     outer = None
     if inner and rule:
         scaler = LossScaler.from_config(settings.fp16) if precision.needs_loss_scaling else LossScaler()

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from shardwise import torch_internals as internals
 from shardwise.distributed.coordinator import Call, Coordinator, Level, describe_by_rank, digest
 from shardwise.distributed.groups import ProcessGroups, Purpose
-from shardwise.distributed.transports import Message, Transport, finish
+from shardwise.distributed.streams import finish
+from shardwise.distributed.transports import Message, Transport
 from shardwise.errors import RankMismatchError
 
 _EXCHANGE = "the sequence exchange for "
