@@ -139,8 +139,8 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", default=["plain", "deepspeed", "shardwise"])
     parser.add_argument("--only", choices=["memory", "time"])
     numbers = {
-        "cap": (1300, "MiB of resident memory for each rank, libraries included"),
-        "ceiling": (65536, "the longest sequence to try"),
+        "cap": (1150, "MiB of resident memory for each rank, libraries included"),
+        "ceiling": (16384, "the longest sequence to try"),
         "length": (4096, "tokens in a timed step"),
         "steps": (3, "timed steps"),
         "vocabulary": (50257, "by default GPT-2's"),

@@ -138,3 +138,15 @@ def test_the_json_schema_accepts_the_real_configs_that_check_does(shared):
 )
 def test_half_masters_without_the_fused_step_cannot_train(check, rest, status):
     assert check({"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}, **rest})[0] == status
+
+
+def test_a_sequence_group_counts_once_in_the_batch(check):
+    config = {"train_batch_size": 12, "gradient_accumulation_steps": 2, "sequence_parallel_size": 4}
+    status, report = check(config, "--world-size", "8", "--json")
+    assert (status, report["settings"]["train_micro_batch_size_per_gpu"], report["notices"]) == (0, 3, [])
+    assert "on 4 rank(s)" in check(config)[1]
+    status, output = check({"sequence_parallel_size": 4}, "--world-size", "6")
+    assert status == 1 and "4 does not divide the 6 rank(s)" in output
+    status, output = check({**config, "data_parallel_size": 3})
+    assert status == 0 and "on 12 rank(s)" in output and "the script cuts the sequences" in output
+    assert "has no effect without shardwise.tiled_loss" in check({"shardwise": {"tile_size": 8}})[1]

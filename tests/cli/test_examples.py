@@ -24,6 +24,16 @@ def test_the_example_learns_the_circle(tmp_path):
     assert (model(points).argmax(1) == (points.norm(dim=1) > 1)).float().mean() > 0.95
 
 
+def _long_context():
+    sys.argv = ["long_context.py", "51"]
+    return runpy.run_path(str(EXAMPLES / "long_context.py"), run_name="__main__")["loss"].item()
+
+
+def test_the_long_context_example_learns_to_count():
+    first, second = run_ranks(2, _long_context)
+    assert first == second < 5  # it starts near 9
+
+
 def test_the_demo_holds_out_text_that_it_does_not_train_on(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["demo_data.py", str(tmp_path)])
     runpy.run_path(str(EXAMPLES / "demo_data.py"))

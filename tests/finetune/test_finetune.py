@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from finetuning import SGD, assert_same_weights, finetune, job_for, load, metric
 from ranks import run_ranks
 from tiny_pretrained import VOCABULARY, save_pretrained, sentences
 from torch.nn.functional import cross_entropy
+from twin import config_for, engine_for
 
 from shardwise.errors import ConfigError
 from shardwise.finetune import tasks, worker
@@ -77,6 +79,34 @@ def test_language_modelling_matches_plain_pytorch_token_for_token(tmp_path, file
     assert metrics["eval_loss"] == pytest.approx(plain_loss(plain, HELD_OUT)[0].item(), abs=1e-5)
     assert [evaluation["step"] for evaluation in metrics["evaluations"]] == [0, len(steps) // 2, len(steps)]
     assert (metrics["train_examples"], metrics["eval_examples"]) == (26, 7)
+
+
+def test_two_ranks_can_share_each_sequence(tmp_path, files):
+    config = {**SGD, **stage(3), "sequence_parallel_size": 2}
+    flags = {"nproc": 2, "batch_size": 4, "eval_data": files / "held_out.txt"}
+    steps = finetune(tmp_path, files / "gpt2", files / "train.txt", config, **flags)
+    assert all(examples[: len(examples) // 2] * 2 == examples for examples in steps) and len(steps) == 4
+    train_plainly(plain := load(files / "gpt2"), steps)
+    assert_same_weights(load(tmp_path / "out"), plain)
+    metrics = metrics_in(tmp_path / "out")
+    assert metrics["eval_loss"] == pytest.approx(plain_loss(plain, HELD_OUT)[0].item(), abs=1e-5)
+    assert (metrics["train_examples"], metrics["eval_examples"]) == (13, 7)
+
+
+def _score_twice(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.pad_token, model, rows = "<end>", load(folder), []
+    expected = plain_loss(model, TRAIN[:3])[0].item()
+    model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(torch.is_tensor(logits)))
+    engine, store = engine_for(model, config_for(3)), SimpleNamespace(texts=lambda number: [TRAIN[number]])
+    task = tasks.LanguageModelling(tokenizer, 24, tiled=True)
+    assert task.score(engine, store, range(3)).loss.item() == pytest.approx(expected) and rows == [False]
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.log_softmax(-1))
+    assert task.score(engine, store, range(3)).loss.item() == pytest.approx(expected) and rows[-1] and not task.tiled
+
+
+def test_the_head_is_tiled_unless_the_model_needs_all_its_logits(files):
+    run_ranks(1, _score_twice, files / "gpt2")
 
 
 def test_classification_matches_plain_pytorch_and_keeps_a_trained_heads_order(tmp_path, files, caplog):

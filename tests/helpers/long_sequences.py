@@ -38,7 +38,7 @@ def batch_of(form, length, seed, rows=2):
 
 def awkward_batch(group, number):
     """Lengths differ between groups and steps, and most are odd."""
-    return batch_of(FORMS[(group + number) % 4], 7 + 2 * number + 3 * group, 10 * number + group)
+    return batch_of(FORMS[(group + 2 * number + number // 2) % 4], 7 + 2 * number + 3 * group, 10 * number + group)
 
 
 def loss_on(model, batch):
@@ -73,7 +73,7 @@ def random_split_case(seed):
     choose, ranks = random.Random(seed), dist.get_world_size()
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     zero = {
-        "mics_shard_size": choose.choice([-1, *divisors]),
+        choose.choice(["mics_shard_size", "zero_hpz_partition_size"]): choose.choice(divisors),
         "stage3_prefetch_bucket_size": choose.choice([0, 1, 1e9]),
         "stage3_max_reuse_distance": choose.choice([0, 1e9]),
         "offload_optimizer": {"device": choose.choice(["none", "none", "cpu"])},

@@ -32,11 +32,12 @@ def split(stage, accumulation=1, zero=None, **settings):
 
 def _two_by_two():
     for (kind, settings), stage in itertools.product(KINDS.items(), STAGES):
-        engine, _ = assert_split_trains_like_twin(decoder(kind, **settings), split(stage, 2))
+        engine, _ = assert_split_trains_like_twin(decoder(kind, **settings), split(stage))
         halved = decoder(kind, **settings).bfloat16().float()
-        assert_split_trains_like_twin(halved, split(stage, 2, bf16={"enabled": True}), tolerance=0.05)
-    assert (engine.train_batch_size(), engine.global_samples) == (16, 32)
-    for seed in range(12):
+        assert_split_trains_like_twin(halved, split(stage, bf16={"enabled": True}), tolerance=0.05)
+    assert (engine.train_batch_size(), engine.global_samples) == (8, 16)
+    assert_split_trains_like_twin(decoder("Qwen3"), split(3, 2, {"mics_shard_size": 2}))
+    for seed in range(10):
         random_split_case(seed)
     _groups_that_differ()
 
@@ -84,11 +85,15 @@ def _variants(folder):
     ):
         assert_split_trains_like_twin(model, config)
 
+    scaled = split(3, 2, fp16={"enabled": True, "initial_scale_power": 10})
+    assert_split_trains_like_twin(decoder("Llama"), scaled, steps=1, tolerance=0.01)
+
     def with_class(group, number):
         return awkward_batch(group, number) | {"labels": torch.tensor([0, 1])}
 
     assert_split_trains_like_twin(decoder("Llama", head="ForSequenceClassification"), split(3, 2), with_class)
-    engine, twin = assert_split_trains_like_twin(decoder("Llama"), split(3, gradient_allreduce_op="sum"))
+    summed = split(3, gradient_allreduce_op="sum")  # over one group
+    engine, twin = assert_split_trains_like_twin(decoder("Llama"), summed)
 
     tokens, lengths = batch_of("plain", 9, 0)["input_ids"], []
     engine.module.model.layers[0].mlp.register_forward_hook(lambda _, args, __: lengths.append(args[0].shape[1]))

@@ -1,5 +1,6 @@
 """`shardwise plan` against what real runs allocate and send."""
 
+import itertools
 import json
 
 import pytest
@@ -189,3 +190,34 @@ def test_bad_arguments_are_named(tmp_path, arguments, message):
 def test_an_auto_precision_is_planned_and_written_as_half(blocks):
     base, _ = starting_config({block: {"enabled": "auto"} for block in blocks}, Job(outline_of_size(10**6), 2, 2, 8))
     assert [block for block in blocks if base[block]["enabled"]] == [blocks[-1]]
+
+
+def _sequence_traffic(folder):
+    sent, exchange = [], PeerTransport.exchange
+
+    def counting(self, messages):
+        sent.extend(message.tensor.nbytes for message in messages if message.is_outgoing)
+        return exchange(self, messages)
+
+    PeerTransport.exchange = counting
+    job, tokens = Job(outline_of_pretrained(folder), 2, 8, 64), torch.arange(64)[None]
+    plain = {"train_micro_batch_size_per_gpu": 1, "shardwise": {"recompute_activations": True}, **ADAM}
+    model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
+    engine = shardwise.initialize(model=model, config=(split := {**plain, "sequence_parallel_size": 2}))[0]
+    engine.backward(engine(tokens, labels=tokens).loss)
+    with_split, without = (estimate_for(job, validate_config(config)).traffic for config in (split, plain))
+    assert with_split - without == pytest.approx(sum(sent), rel=0.01)
+
+
+def test_the_exchanges_of_split_sequences_match_a_real_run(llama):
+    run_ranks(2, _sequence_traffic, llama)
+
+
+def test_each_key_for_long_contexts_lowers_the_activations():
+    job, own, estimates = Job(outline_of_size(7 * 10**9), 8, 8, 1 << 17), {}, []
+    for key in ("recompute_activations", "tiled_loss", "tiled_mlp", "offload_activations", "strict"):
+        own[key], size = True, 8 if key == "strict" else 1
+        config = {"train_micro_batch_size_per_gpu": 1, "sequence_parallel_size": size, "shardwise": own, **BF16}
+        estimates.append(estimate_for(job, validate_config(config)))
+    assert all(less.activations < 0.85 * more.activations for more, less in itertools.pairwise(estimates))
+    assert estimates[3].host == estimates[2].activations - estimates[3].activations == 8 * estimates[4].host

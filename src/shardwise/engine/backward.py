@@ -179,7 +179,7 @@ class BackwardDriver(Driver):
             if scaling.share:
                 self.optimizer.window.add_loss(value, scaling.share)
             elif self.sequence_group and self.sequence_group.size > 1 and value.requires_grad:
-                self.sequence_group.silence(value)
+                backward.enter_context(self.sequence_group.silencing(value))
             else:  # a mean over no tokens is NaN, and must count for nothing
                 return None
             wide = framework.cast(loss, torch.promote_types(value.dtype, torch.float32))

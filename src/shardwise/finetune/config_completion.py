@@ -68,7 +68,9 @@ def settle(
 
 def _sequence_groups(config: dict[str, Any], nproc: int) -> int:
     """How many different batches the ranks work on at once."""
-    sizes = {key: config[key] for key in ("sequence_parallel_size", "data_parallel_size") if key in config}
+    sizes: dict[str, Any] = {
+        key: config[key] for key in ("sequence_parallel_size", "data_parallel_size") if key in config
+    }
     config.pop("data_parallel_size", None)  # with it, the engine would leave cutting the sequences to us
     return data_parallel_size(review_config(sizes).accept(quiet=True), nproc)
 

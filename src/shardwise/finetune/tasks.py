@@ -84,10 +84,10 @@ class LanguageModelling:
         if balancing := bool(self.aux_loss_weight and engine.training):
             inputs["output_router_logits"] = True
         if self.tiled:
-            labels = targets.to(engine.device)
+            labels = targets.roll(1, 1).to(engine.device)  # the loss shifts them back; no row ends in a target
             try:
                 with tiling_head(engine.module) as losses:
-                    output = engine(**inputs, labels=labels, shift_labels=labels, use_cache=False)
+                    output = engine(**inputs, labels=labels, use_cache=False)
             except UntileableHeadError:
                 self.tiled = False
                 return self.score(engine, store, examples)

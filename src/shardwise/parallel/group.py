@@ -143,15 +143,19 @@ class SequenceGroup:
             finish(self._tensors.exchange(messages))
         return incoming
 
-    def silence(self, loss: torch.Tensor) -> None:
+    @contextlib.contextmanager
+    def silencing(self, loss: torch.Tensor) -> Iterator[None]:
         """Make a loss that may be NaN send zeros back. Its backward must still run, for the other members' sake."""
         waiting, seen = [loss.grad_fn], set()
-        while waiting:
-            node = waiting.pop()
-            if node and node not in seen and internals.node_number(node) >= self._node_after_exchanges:
-                seen.add(node)
-                waiting += [earlier for earlier, _ in node.next_functions if earlier and earlier.next_functions]
-                node.register_hook(lambda made, _: tuple(g if g is None else torch.zeros_like(g) for g in made))
+        with contextlib.ExitStack() as hooks:
+            while waiting:
+                node = waiting.pop()
+                # Nothing that came after the last exchange can get a gradient from another rank.
+                if node and node not in seen and internals.node_number(node) >= self._node_after_exchanges:
+                    seen.add(node)
+                    waiting += [earlier for earlier, _ in node.next_functions if earlier and earlier.next_functions]
+                    hooks.enter_context(node.register_hook(_zeros))
+            yield
 
     @contextlib.contextmanager
     def _together(self, label: str) -> Iterator[None]:
@@ -187,6 +191,10 @@ class SequenceGroup:
         if self._numbers:
             finish(self._numbers.gather(table.view(-1)))
         return table.tolist()
+
+
+def _zeros(gradients: Sequence[torch.Tensor | None], _: object) -> tuple[torch.Tensor | None, ...]:
+    return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

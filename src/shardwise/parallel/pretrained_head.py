@@ -31,10 +31,7 @@ def has_tileable_head(model: Any) -> bool:
     from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
     loss = vars(model).get(_OWN_LOSS) or LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
-    code = inspect.unwrap(type(model).forward).__code__
-    calls_it = "loss_function" in code.co_names and bool(code.co_flags & inspect.CO_VARKEYWORDS)
-    # A model that handles `shift_labels` itself lines labels up with its logits in a way of its own.
-    calls_it &= "shift_labels" not in code.co_varnames
+    calls_it = "loss_function" in inspect.unwrap(type(model).forward).__code__.co_names
     return calls_it and loss is ForCausalLMLoss and isinstance(model.get_output_embeddings(), nn.Module)
 
 
@@ -42,7 +39,7 @@ def runs_as_its_class_does(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     while isinstance(forward, WrappedMethod):
         forward = forward.replaced
-    return forward is None
+    return forward is None or getattr(forward, "__func__", None) is type(module).forward
 
 
 def tiled_forward(
@@ -130,7 +127,7 @@ class _TiledLoss:
         if group and is_slice:
             total = group.join("the loss", [total[None]], 0, [1] * group.size)[0].sum()
         self.results.append(total / (count.to(total.device) if isinstance(count, torch.Tensor) else count))
-        return self.results[-1]
+        return self.results[-1].clone()  # the model may add to it in place
 
 
 def _applied(steps: tuple[Transform, ...], logits: torch.Tensor) -> torch.Tensor:

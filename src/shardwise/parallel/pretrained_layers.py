@@ -7,6 +7,7 @@ slices. So packing, padding, sliding windows and scaled positions are as in one 
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -56,12 +57,12 @@ def pretrained_models(model: nn.Module) -> dict[str, Any]:
 
 def by_name(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a call of its forward."""
-    return dict(zip(_parameter_names(type(module)), args, strict=False)) | dict(kwargs)
+    return dict(zip(_parameter_names(type(module).forward), args, strict=False)) | dict(kwargs)
 
 
 @functools.cache
-def _parameter_names(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 def around_attention(around: Callable[..., Any]) -> None:
@@ -86,7 +87,7 @@ class SplitLayers:
 
     def __init__(self, model: nn.Module, *, given_slices: bool, whole_in_eval: bool = False) -> None:
         found = pretrained_models(model)
-        texts = {name: part for name, part in found.items() if "input_ids" in _parameter_names(type(part))}
+        texts = {name: part for name, part in found.items() if "input_ids" in _parameter_names(type(part).forward)}
         inner = {name: part for name, part in texts.items() if sum(m in texts.values() for m in part.modules()) == 1}
         if len(inner) != 1 or any(getattr(part.config, "is_encoder_decoder", False) for part in found.values()):
             raise ConfigError(
@@ -218,7 +219,7 @@ def _layer_forward(
 ) -> Any:
     if (split := kwargs.get(SPLIT)) is None:
         return forward(*args, **kwargs)
-    names = _parameter_names(type(layer))
+    names = itertools.chain(_parameter_names(type(layer).forward), itertools.repeat(""))
     split = replace(split, layer=name, position_ids=by_name(layer, args, kwargs).get("position_ids"))
     args = tuple(_slice_of(split, key, value) for key, value in zip(names, args, strict=False))
     refusal = UsageError(

@@ -11,6 +11,7 @@ from shardwise.errors import UsageError
 from shardwise.parallel import script_groups
 from shardwise.parallel.attention import SequenceParallelAttention
 from shardwise.parallel.pretrained_layers import SPLIT, around_attention
+from shardwise.platforms.pytorch.methods import WrappedMethod
 
 _IGNORED = -100
 _END = "the end of the data"
@@ -40,8 +41,9 @@ class UlyssesSPAttentionHF:
 def _refusing_slices(attention: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     """On DeepSpeed, registering changes every model of the process, so a script may give slices to any."""
     positions = kwargs.get("position_ids")
-    is_whole = SPLIT in kwargs or positions is None or len(args) < 2 or not isinstance(module, torch.nn.Module)
-    if not is_whole and args[0].shape[2] == args[1].shape[2] and kwargs["position_ids"][..., 0].min() > 0:
+    is_split = SPLIT in kwargs or not isinstance(module, torch.nn.Module)  # before the exchange, or after it
+    has_no_cache = len(args) > 1 and args[0].shape[2] == args[1].shape[2]
+    if not is_split and has_no_cache and positions is not None and positions[..., 0].min() > 0:
         raise UsageError(
             "this model was given a slice from the middle of a sequence, but is not split: pass the mpu from "
             "register_with_transformers to its initialize, and with disable_in_eval, evaluate on whole sequences"
@@ -126,7 +128,7 @@ class DistributedAttention(SequenceParallelAttention):
     ) -> Any:
         if rotary_pos_emb is not None:
             raise UsageError("DistributedAttention takes no rotary_pos_emb here; rotate the query and key before it")
-        if self._size != self.split_among:
+        if self._size != (self.split_among if isinstance(self.forward, WrappedMethod) else 1):
             raise UsageError(
                 f"DistributedAttention has a group of {self._size} ranks; "
                 "pass mpu or mesh_param with that size to its model's initialize"
