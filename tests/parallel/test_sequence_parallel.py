@@ -173,7 +173,7 @@ def _own_model():
         return made["input_ids"], torch.arange(made["labels"].shape[1])[None], made["labels"]
 
     def summed(model, tokens, positions, labels):
-        losses = cross_entropy(model(tokens, positions[0]).flatten(0, 1), labels.flatten(), reduction="none")
+        losses = cross_entropy(model(tokens, positions[0]).flatten(0, 1), labels.flatten().relu(), reduction="none")
         return (losses * (counts := labels.flatten() >= 0)).sum(), counts.sum()
 
     for stage, recompute in ((0, False), (1, True), (2, False), (3, False), (3, True)):

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from shardwise.distributed.streams import Streams
-from shardwise.platforms.pytorch import saved
 from shardwise.sharding.parameter import sharded_parameter
 from shardwise.torch_internals import base_of, version_of
 
@@ -33,8 +32,19 @@ class _OnHost:
     """What backward is likely to want next."""
 
 
+@dataclass
+class _OnDevice:
+    probe: torch.Tensor
+    version: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_OnDevice":
+        # Keeping an output itself would tie it to its own node in a cycle that is never collected.
+        return cls(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
+
+
 class ActivationOffload:
-    """Saved-tensor hooks for one device. Weights are saved as they are without them."""
+    """Saved-tensor hooks for one device. Weights stay where they are."""
 
     def __init__(self, streams: Streams) -> None:
         self.takes_all = False
@@ -62,12 +72,12 @@ class ActivationOffload:
         finally:
             self.takes_all = before
 
-    def _pack(self, tensor: torch.Tensor) -> Any:
+    def _pack(self, tensor: torch.Tensor) -> _OnHost | _OnDevice:
         if not self.takes_all or not self._is_worth_moving(tensor):
-            return saved.pack(tensor)
+            return _OnDevice.of(tensor)
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         if not (dense := tensor.detach().permute(order)).is_contiguous():  # expanded, or a part of something larger
-            return saved.pack(tensor)
+            return _OnDevice.of(tensor)
         for source, entry in self._downloading:  # several operations in a row often save the same tensor
             if source.is_set_to(dense) and (entry.order, entry.version, source.dtype) == (
                 order,
@@ -95,14 +105,14 @@ class ActivationOffload:
             self._downloading[0][1].arrived.wait()  # the compute stream waits, not the host
             self._downloading.popleft()
 
-    def _unpack(self, entry: Any) -> torch.Tensor:
-        if not isinstance(entry, _OnHost):
-            return saved.unpack(entry)
-        if version_of(entry.probe) != entry.version:
+    def _unpack(self, entry: _OnHost | _OnDevice) -> torch.Tensor:
+        if version_of(entry.probe) != entry.version:  # autograd leaves this check out when hooks are in use
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"an offloaded tensor is at version {version_of(entry.probe)}; expected version {entry.version}"
+                f"a tensor is at version {version_of(entry.probe)}; expected version {entry.version}"
             )
+        if isinstance(entry, _OnDevice):
+            return entry.probe
         self._finish_downloads(leaving=0)
         tensor = self._uploaded[entry] if entry in self._uploaded else self._upload(entry)
         self._streams.compute_waits_for_uploads()

@@ -20,7 +20,7 @@ from shardwise.errors import ConfigError
 from shardwise.platforms.pytorch.graph import tensors_in
 from shardwise.platforms.pytorch.platform import has_forward
 from shardwise.sharding.platform import Platform
-from shardwise.torch_internals import saved_tensor_hooks_allowed
+from shardwise.torch_internals import saved_tensor_hooks, saved_tensor_hooks_allowed
 
 T = TypeVar("T")
 
@@ -123,7 +123,7 @@ def _offloading(
     kwargs: dict[str, Any],
 ) -> Any:
     # Hooks do not nest, and the script's own, such as TRL's offload, come first.
-    applies = offload.device.type != "cpu" and torch.is_grad_enabled() and saved_tensor_hooks_allowed()
+    applies = offload.device.type != "cpu" and saved_tensor_hooks_allowed() and saved_tensor_hooks() is None
     token = _OF_ENGINE.set(offload)
     try:
         with offload.hooks() if applies else contextlib.nullcontext():

@@ -174,7 +174,7 @@ class SequenceGroup:
         """A member may first need a gather or a reduction, and those need every rank of every group."""
         level, first = Level.RUNNING, self.data_rank * self.size
         while True:
-            calls = [call for _, call in coordinator._round(Call(level, name), [])[first : first + self.size]]
+            calls = [call for _, call in coordinator._round(Call(level, name), [], None)[first : first + self.size]]
             if not (elsewhere := [call for call in calls if call.name != name]):
                 return
             # A member that waits at the end of a pass may yet come, but goes on only if this rank waits like it.

@@ -20,6 +20,7 @@ from shardwise.errors import ConfigError, UsageError
 from shardwise.parallel.attention import attend, refuse_token_mixing
 from shardwise.parallel.group import SequenceGroup, even_sizes, narrowed, ranges_of
 from shardwise.sharding.platform import Platform
+from shardwise.torch_internals import never_compiled
 
 SPLIT = "shardwise_split"
 """A keyword that transformers hands down to the attention, in recomputation too."""
@@ -60,6 +61,7 @@ def by_name(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return dict(zip(_parameter_names(type(module).forward), args, strict=False)) | dict(kwargs)
 
 
+@never_compiled
 @functools.cache
 def _parameter_names(forward: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(forward).parameters)[1:]
