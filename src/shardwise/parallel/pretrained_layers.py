@@ -139,8 +139,10 @@ class SplitLayers:
         """Generation needs all keys and values on each rank."""
         if self._whole_in_eval and not self._stack.training:
             return True
-        wants_cache = arguments.get("use_cache") and not self._given_slices and not torch.is_grad_enabled()
-        return bool(wants_cache) or any(arguments.get(name) is not None for name in _CACHES)
+        has_cache = any(arguments.get(name) is not None for name in _CACHES)
+        if has_cache and self._given_slices and torch.is_grad_enabled():
+            raise UsageError("a batch that the script has cut cannot be trained on with a cache, as in prefix tuning")
+        return has_cache or bool(arguments.get("use_cache") and not self._given_slices and not torch.is_grad_enabled())
 
     def _with_whole_mask(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A mixture of experts weighs the router's choices by it, and those are of whole sequences."""

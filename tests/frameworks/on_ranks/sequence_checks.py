@@ -109,6 +109,8 @@ def test_accelerate():
 
     train_plainly(plain, torch.optim.SGD(plain.parameters(), 0.1), data, loss_of, clip=0.5)
     assert_same_weights(model, plain, before)
+    with pytest.raises(shardwise.UsageError, match="with a cache"):
+        engine(**batch, cache=transformers.DynamicCache())
     with pytest.raises(shardwise.UsageError, match="is not split"):
         plain(data[0]["input_ids"], position_ids=torch.arange(7, 14)[None])
 
