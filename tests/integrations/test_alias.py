@@ -42,7 +42,7 @@ def test_the_alias_answers_for_the_package_and_explains_what_it_lacks(tmp_path, 
         assert importlib.util.find_spec("deepspeed") and not hasattr(deepspeed, "init_inference")
         assert "torch" not in sys.modules
         print(deepspeed.__version__, importlib.metadata.version("deepspeed"))
-        for line in ["deepspeed.init_inference", "import deepspeed.moe.layer", "from deepspeed.utils import groups"]:
+        for line in ["deepspeed.init_inference", "import deepspeed.moe.layer", "import deepspeed.utils.nonesuch"]:
             try:
                 exec(line)
             except (AttributeError, ImportError) as error:
@@ -52,7 +52,7 @@ def test_the_alias_answers_for_the_package_and_explains_what_it_lacks(tmp_path, 
     assert status == 0, output
     versions, *errors = output.splitlines()
     assert versions == "0.20.3 0.20.3"
-    for error, name in zip(errors, ["init_inference", "moe", "utils.groups"], strict=True):
+    for error, name in zip(errors, ["init_inference", "moe", "utils.nonesuch"], strict=True):
         assert f"Shardwise does not offer deepspeed.{name};" in error
 
 

@@ -51,7 +51,7 @@ class InitContext(ShardedModel):
         parameter = ShardedParameter(name, tensor, ParameterSpec(tuple(value.shape), storage), trainable=False)
         self.add(Unit(UnitPlan(name, True, [parameter]), self, lambda _: value))
 
-    def patience(self, numel: int) -> Patience | None:
+    def patience(self, numel: float) -> Patience | None:
         return None  # a slow rank may not have made the parameter yet
 
     def assign(self, parameter: ShardedParameter, value: torch.Tensor) -> None:
@@ -98,7 +98,7 @@ class _LedByFirstRank(InitContext):
         super().take(name, tensor, value)
         self._spread(self.parameters[-1], value, is_new=True)
 
-    def patience(self, numel: int) -> Patience | None:
+    def patience(self, numel: float) -> Patience | None:
         return _UNTIL_BLOCKED
 
     def write_whole(self, parameter: ShardedParameter, whole: torch.Tensor) -> None:

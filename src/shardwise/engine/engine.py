@@ -25,6 +25,7 @@ from shardwise.engine.compute import Compute
 from shardwise.engine.reports import Reports
 from shardwise.errors import UsageError
 from shardwise.optim.sharded import FLUSH, STEP, ShardedOptimizer
+from shardwise.parallel.group import SequenceGroup
 from shardwise.platforms.choice import as_module
 from shardwise.platforms.interface import Framework
 from shardwise.sharding.driver import Untrained
@@ -57,6 +58,7 @@ class Engine(nn.Module):
         self.basic_optimizer: Optimizer | None = optimizer.optimizer if optimizer else None
         self.lr_scheduler: Any = None
         self.training_dataloader: DataLoader[Any] | None = None
+        self.sequence_group: SequenceGroup
         self.config = raw_config
         self.device = sharded.groups.device
         self.global_rank = sharded.coordinator.rank
@@ -324,7 +326,7 @@ class Engine(nn.Module):
         driver.follow_weights(totals)
         self._step_applied = not driver.optimizer.overflow
         self.global_steps += 1
-        self.global_samples += totals.micro_batches * self._batch.micro
+        self.global_samples += totals.micro_batches * self._batch.micro // self.sequence_group.size
         if not self._step_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:

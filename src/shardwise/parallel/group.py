@@ -3,14 +3,14 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from shardwise import torch_internals as internals
 from shardwise.distributed.coordinator import Call, Coordinator, Level, describe_by_rank, digest
-from shardwise.distributed.groups import ProcessGroups, Purpose
+from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.streams import finish
 from shardwise.distributed.transports import Message, Transport
 from shardwise.errors import RankMismatchError
@@ -42,7 +42,7 @@ def narrowed(tensor: torch.Tensor, dim: int, part: range) -> torch.Tensor:
 
 def _connect(groups: ProcessGroups, members: Sequence[Sequence[int]]) -> tuple[Transport | None, Transport | None]:
     """The transports for a few numbers on the host, and for activations."""
-    return groups.transport("agree", members), groups.transport(cast(Purpose, "sequence"), members)
+    return groups.transport("agree", members), groups.transport("sequence", members)
 
 
 class SequenceGroup:
@@ -174,7 +174,7 @@ class SequenceGroup:
         """A member may first need a gather or a reduction, and those need every rank of every group."""
         level, first = Level.RUNNING, self.data_rank * self.size
         while True:
-            calls = [call for _, call in coordinator._round(Call(level, name), [], None)[first : first + self.size]]
+            calls = coordinator.serve_once(Call(level, name))[first : first + self.size]
             if not (elsewhere := [call for call in calls if call.name != name]):
                 return
             # A member that waits at the end of a pass may yet come, but goes on only if this rank waits like it.

@@ -1,6 +1,7 @@
 """Carries out the scheduler's actions, in the order that all ranks agree on."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING
@@ -113,7 +114,7 @@ class Executor:
 
     def serve_others(self, ending: Ending) -> None:
         if not self._coordinator.is_alone:
-            self._wait(Call(Level[ending.upper()], ending), self._model.patience(0))
+            self._wait(Call(Level[ending.upper()], ending), self._model.patience(math.inf))  # they were here just now
 
     def end_backward(self, outcome: str, *, has_news: bool) -> None:
         if self._reductions:

@@ -101,13 +101,13 @@ class ShardedModel:
     def is_computing(self) -> bool:
         return self.scheduler.in_forward or self.scheduler.in_backward
 
-    def patience(self, numel: int) -> Patience | None:
+    def patience(self, numel: float) -> Patience | None:
         """How long to wait for the other ranks before reading so many weights alone. None where all are needed."""
         if self.in_optimizer_step or self._in_backward():
             return None
         if torch.is_grad_enabled() and self.is_computing:
             return patience_for(math.inf)  # they are probably about to train too
-        return patience_for(2 * (self._size if self.is_computing else numel))
+        return patience_for(2 * max(numel, self._size * self.is_computing))
 
     def write_whole(self, parameter: ShardedParameter, whole: torch.Tensor) -> None:
         """Change a sharded parameter to a value that the script has computed from all of it."""

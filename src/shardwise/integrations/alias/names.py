@@ -2,6 +2,8 @@
 
 import os
 
+from shardwise.integrations.alias.sequence_names import SEQUENCE_NAMES
+
 VERSION = "0.20.3"
 """The release whose behaviour Shardwise follows. Frameworks choose their code paths by it."""
 MAJOR, MINOR, PATCH = map(int, VERSION.split("."))
@@ -88,6 +90,7 @@ _OFFERED = {
         f"{_HERE}.zero_to_fp32", "get_fp32_state_dict_from_zero_checkpoint load_state_dict_from_zero_checkpoint"
     ),
     "zero": _ZERO,
+    **SEQUENCE_NAMES,
 }
 _PATHS = {("deepspeed", *filter(None, path.split("."))): names for path, names in _OFFERED.items()}
 MODULES = {".".join(path[: end + 1]): _PATHS.get(path[: end + 1], {}) for path in _PATHS for end in range(len(path))}

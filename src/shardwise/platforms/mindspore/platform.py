@@ -150,7 +150,7 @@ class CellPlatform(TorchPlatform):
             super()._before_backward(visit, _gradients)
 
     def _record(
-        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, unit: int | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, list[Any]]:
         by_reference = runtime.saved_tensor_hooks_allowed()
         with ms.saved_tensors_hooks(self._pack, _unpack) if by_reference else contextlib.nullcontext():
