@@ -106,7 +106,7 @@ def _print_to(folder):
 
 def test_steps_per_print_prints_on_rank_0_only(tmp_path):
     run_ranks(2, _print_to, tmp_path)
-    assert (tmp_path / "rank0").read_text().splitlines() == [
+    assert [line.partition(";")[0] for line in (tmp_path / "rank0").read_text().splitlines()] == [
         "step 2: lr 0.025, loss scale 1, 0 skipped",
         "step 4: lr 0.00625, loss scale 1, 0 skipped",
     ]

@@ -38,11 +38,6 @@ class DeepSpeedCheckpoint:
     excluded: Sequence[str] = ()
 
     def __init__(self, folder: Path, *, allow_pickle: bool) -> None:
-        for path in sorted(folder.glob("*_states.pt")):
-            if _OTHER_PARALLELISM.match(path.name):
-                raise CheckpointError(f"{path} is of tensor, pipeline or expert parallelism, which Shardwise lacks")
-        if (folder / "offloaded_tensors").exists():
-            raise CheckpointError(f"{folder} was saved with NVMe offload, whose files Shardwise does not read")
         self._folder = folder
         self._allow_pickle = allow_pickle
         self._files: list[Path] = []
@@ -51,6 +46,7 @@ class DeepSpeedCheckpoint:
         self.ties: dict[str, str] = {}
         self._places: dict[str, Place] = {}
         self._extras: dict[str, Any] = {}
+        self._refuse_other_layouts()
         try:
             self._open()
         except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
@@ -63,7 +59,7 @@ class DeepSpeedCheckpoint:
             )
         if not self._wrappers:
             return None
-        states = [_inner_state(wrapper) for wrapper in self._wrappers]
+        states = self._optimizer_states()
         if self._places:
             return _Optimizer(states, self._places)
         try:
@@ -83,7 +79,7 @@ class DeepSpeedCheckpoint:
         elif name == "loss_scale" and self._wrappers:
             value = _loss_scale(self._wrappers[0])
         elif name == "optimizer_extras" and self._wrappers:
-            inner = _inner_state(self._wrappers[0])
+            inner = self._optimizer_states()[0]
             state = {key: value for key, value in inner["state"].items() if not isinstance(key, int)}
             entries = {key: value for key, value in inner.items() if key not in ("state", "param_groups")}
             value = {"state": state, "entries": entries} if state or entries else None
@@ -115,6 +111,17 @@ class DeepSpeedCheckpoint:
         if contents:
             check_archive(path)
 
+    def _optimizer_states(self) -> list[Mapping[str, Any]]:
+        """Each rank's, as torch's `state_dict` gives it."""
+        return list(map(_inner_state, self._wrappers))
+
+    def _refuse_other_layouts(self) -> None:
+        for path in sorted(self._folder.glob("*_states.pt")):
+            if _OTHER_PARALLELISM.match(path.name):
+                raise CheckpointError(f"{path} is of tensor, pipeline or expert parallelism, which Shardwise lacks")
+        if (self._folder / "offloaded_tensors").exists():
+            raise CheckpointError(f"{self._folder} was saved with NVMe offload, whose files Shardwise does not read")
+
     def _read(self, name: str) -> Any:
         self._files.append(inside(self._folder, name))
         return read_pickle(self._files[-1], allow_pickle=self._allow_pickle)
@@ -129,6 +136,12 @@ class DeepSpeedCheckpoint:
         self._models = [first, *(self._read(_MODEL_PART.format(rank)) for rank in range(1, self.ranks) if is_cut)]
         if len({model["global_steps"] for model in self._models}) > 1:
             raise CheckpointError(f"the model states in {self._folder} are of different saves")
+        self._read_optimizer(first, is_cut=is_cut)
+        zero = first.get("ds_config", {}).get("zero_optimization", {})
+        self.stage: int | None = zero.get("stage", 0) if isinstance(zero, Mapping) else int(zero)
+        self._find_weights(first, is_cut=is_cut)
+
+    def _read_optimizer(self, first: Mapping[str, Any], *, is_cut: bool) -> None:
         self._wrappers = [first["optimizer"]] if first.get("optimizer") else []
         self._lacks_optimizer_files = first.get("param_shapes") is not None and not any(
             self._folder.glob("*optim_states.pt")
@@ -141,9 +154,6 @@ class DeepSpeedCheckpoint:
         for count in (wrapper.get("partition_count", self.ranks) for wrapper in self._wrappers):
             if set(count if isinstance(count, list) else [count]) != {self.ranks}:
                 raise CheckpointError(f"{self._folder} is cut {count} ways among {self.ranks} ranks, which is not read")
-        zero = first.get("ds_config", {}).get("zero_optimization", {})
-        self.stage: int | None = zero.get("stage", 0) if isinstance(zero, Mapping) else int(zero)
-        self._find_weights(first, is_cut=is_cut)
 
     def _find_weights(self, first: Mapping[str, Any], *, is_cut: bool) -> None:
         module = {key: value for key, value in first["module"].items() if isinstance(value, torch.Tensor)}
@@ -160,25 +170,7 @@ class DeepSpeedCheckpoint:
         found = {name: joined(name, tensor.shape, [tensor]) for name, tensor in whole.items()}
         for name, shape in (first.get("frozen_param_shapes") or {}).items() if is_cut else ():
             found[name] = joined(name, shape, [model["frozen_param_fragments"][name] for model in self._models])
-        masters = [_flat_masters(wrapper) for wrapper in self._wrappers]
-        if masters and masters[0]:
-            candidates = {name: tensor for name, tensor in whole.items() if name not in buffers}
-            gaps = self._wrappers[0].get("param_alignment_paddings")
-            for flat, shapes in enumerate(first.get("param_shapes") or recognised(masters[0], candidates)):
-                lengths = [theirs[flat].numel() for theirs in masters]
-                places = (
-                    each_cut(flat, shapes, lengths)
-                    if is_cut
-                    else end_to_end(flat, shapes, lengths, gaps and gaps[flat])
-                )
-                found |= {
-                    name: place.within(name, [theirs[flat] for theirs in masters]) for name, place in places.items()
-                }
-                self._places |= {plain_name(name): place for name, place in places.items()}
-            if not is_cut:
-                self._require_one_save(
-                    {name: (found[name], whole[name]) for name in whole if plain_name(name) in self._places}
-                )
+        found |= self._find_masters(first, whole, is_cut=is_cut)
         self.weights = {plain_name(name): found[name] for name in {**module, **found} if name in found}
         self.ties = {plain_name(name): plain_name(to) for name, to in ties.items() if to in found and name not in found}
         # Without masters, nothing says which parameters were frozen.
@@ -187,6 +179,27 @@ class DeepSpeedCheckpoint:
         self.kinds: Mapping[str, str] = {
             name: "buffer" if name in buffers else "trained" if name in trained else "frozen" for name in self.weights
         }
+
+    def _find_masters(
+        self, first: Mapping[str, Any], whole: Mapping[str, torch.Tensor], *, is_cut: bool
+    ) -> dict[str, StoredTensor]:
+        """`whole` is what the model's own file holds."""
+        found: dict[str, StoredTensor] = {}
+        masters = [_flat_masters(wrapper) for wrapper in self._wrappers]
+        if not (masters and masters[0]):
+            return found
+        candidates = {name: tensor for name, tensor in whole.items() if name not in first["buffer_names"]}
+        gaps = self._wrappers[0].get("param_alignment_paddings")
+        for flat, shapes in enumerate(first.get("param_shapes") or recognised(masters[0], candidates)):
+            lengths = [theirs[flat].numel() for theirs in masters]
+            places = (
+                each_cut(flat, shapes, lengths) if is_cut else end_to_end(flat, shapes, lengths, gaps and gaps[flat])
+            )
+            found |= {name: place.within(name, [theirs[flat] for theirs in masters]) for name, place in places.items()}
+            self._places |= {plain_name(name): place for name, place in places.items()}
+        if not is_cut:
+            self._require_one_save({name: (found[name], whole[name]) for name in whole if name in found})
+        return found
 
     def _require_one_save(self, pairs: Mapping[str, tuple[StoredTensor, torch.Tensor]]) -> None:
         """DeepSpeed overwrites a tag file by file. A few weights that differ are more likely a script's own edits."""

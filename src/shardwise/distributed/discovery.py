@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
+from shardwise.distributed.interfaces import keep_gloo_off_loopback
 from shardwise.errors import ConfigError
 
 
@@ -44,6 +45,16 @@ def adopt_launcher_variables() -> None:
         raise ConfigError(f"this is rank {rank} of {size}, but neither {names.local_rank} nor LOCAL_RANK is set")
     if "MASTER_ADDR" not in os.environ and (host := _host_of_rank_0(names)):
         os.environ["MASTER_ADDR"] = host
+
+
+def prepare_for_another_library() -> None:
+    """Set all that torchrun would have, for a library that may start torch.distributed without us."""
+    names = _launcher()
+    if names is not None and os.environ[names.size] != "1":  # one process needs no group, and has no address
+        adopt_launcher_variables()
+        if os.environ["WORLD_SIZE"] != "1":
+            os.environ.setdefault("MASTER_PORT", str(port_of_slurm_step() or 29500))
+    keep_gloo_off_loopback()
 
 
 def port_of_slurm_step() -> int | None:

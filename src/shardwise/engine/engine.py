@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -22,13 +22,16 @@ from shardwise.distributed.startup import local_rank
 from shardwise.engine.backward import FIRST_WEIGHT, BackwardDriver
 from shardwise.engine.checkpoints import Checkpoints
 from shardwise.engine.compute import Compute
+from shardwise.engine.manual_scaling import scaled_loss
 from shardwise.engine.reports import Reports
-from shardwise.errors import UsageError
+from shardwise.errors import ConfigError, UsageError
 from shardwise.optim.sharded import FLUSH, STEP, ShardedOptimizer
+from shardwise.optim.state_offload import StateOffload
 from shardwise.platforms.choice import as_module
 from shardwise.platforms.interface import Framework
 from shardwise.sharding.driver import Untrained
 from shardwise.sharding.model import ShardedModel
+from shardwise.sharding.unit import Sync
 from shardwise.state.dicts import full_state_dict
 from shardwise.torch_internals import children_of
 
@@ -36,7 +39,10 @@ T = TypeVar("T")
 
 
 class Engine(nn.Module):
-    """Holds the model as `module`. Attributes that it lacks are looked up there."""
+    """Trains a sharded model. `initialize` makes it.
+
+    It holds the model as `module`, and attributes that it lacks are looked up there.
+    """
 
     def __init__(
         self,
@@ -61,6 +67,7 @@ class Engine(nn.Module):
         self.device = sharded.groups.device
         self.global_rank = sharded.coordinator.rank
         self.world_size = sharded.coordinator.size
+        self.dp_world_size = batch.total // (batch.micro * batch.accumulation)
         self.local_rank = local_rank()
         self.global_steps = self.micro_steps = self.skipped_steps = self.global_samples = 0
         self._sharded = sharded
@@ -69,7 +76,10 @@ class Engine(nn.Module):
         self._batch = batch
         self._driver = BackwardDriver(sharded, optimizer, config, batch.accumulation) if optimizer else None
         self._reports = Reports(config, sharded)
+        self.tput_timer = self._reports.timer
         self._checkpoints = Checkpoints(sharded, config)
+        self._states = StateOffload.of(sharded)
+        self._states.shards = optimizer.shards if optimizer else None
         self._step_applied = False
         sharded.driver, sharded.optimizer = self._driver or sharded.driver, self.basic_optimizer
 
@@ -86,7 +96,10 @@ class Engine(nn.Module):
         raise UsageError("an engine cannot be copied; copy.deepcopy(engine.module) gives a plain copy of its model")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model on `args` and `kwargs`, cast as the config asks. Call the engine itself, as any module."""
         self._sharded.check_open()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._reports.meter.count_inputs(args, kwargs)
         with self._sharded.timeline.phase("forward"), self._compute.autocast():
             args, kwargs = self._compute.cast_inputs(args, kwargs)
             return self.module(*args, **kwargs)
@@ -99,27 +112,43 @@ class Engine(nn.Module):
         *,
         weight: float | torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Returns the loss, divided by the accumulation steps if `scale_wrt_gas`.
+        """Add this micro-batch's gradients to the window, and reduce them while backward runs.
 
-        With `weight`, such as the count of tokens that `loss` is the mean of, the update follows the weighted mean
-        over all micro-batches and ranks.
+        Args:
+            loss: A tensor with one element.
+            retain_graph: As in torch.
+            scale_wrt_gas: Divide the loss by the accumulation steps.
+            weight: Such as the count of tokens that `loss` is the mean of. The update then follows the weighted mean
+                over all micro-batches and ranks.
+
+        Returns:
+            The loss, divided by the accumulation steps if `scale_wrt_gas`.
         """
         driver = self._training()
         with self._sharded.timeline.phase("backward"), self._compute.matmul():
             driver.run(loss, retain_graph, scale_wrt_gas, None if weight is None else float(weight))
         return loss / self._batch.accumulation if scale_wrt_gas else loss
 
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """Multiply `loss` by the loss scale, so that `engine.scale(loss).backward()` can replace `backward` in fp16."""
+        return scaled_loss(loss, self._sharded, self._training().optimizer, self._batch.accumulation)
+
     def forward_backward(self, loss_of: Callable[..., T], /, *args: Any, weight: Any = None, **kwargs: Any) -> T:
         """Call `loss_of(*args, **kwargs)`, run `backward` from its result, and return that result as it is.
 
-        The result is the loss, or a tuple that starts with it. This is the only way to train a MindSpore Cell.
+        The result is the loss, or a tuple that starts with it, and `weight` is that of `backward`. This is the only way
+        to train a MindSpore Cell.
         """
         forward = functools.partial(loss_of, *args, **kwargs)
         weight = None if weight is None else float(weight)
         return self._training().run_with_forward(forward, weight, self._compute.matmul)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Call after every micro-batch. At the end of a window it updates, unless gradients overflowed on any rank."""
+        """Call after every micro-batch. At the end of a window it updates, unless gradients overflowed on any rank.
+
+        Args:
+            lr_kwargs: Keywords for the scheduler's `step`.
+        """
         driver = self._training()
         if driver.in_no_sync:
             raise UsageError("step cannot be called inside no_sync")
@@ -130,13 +159,19 @@ class Engine(nn.Module):
             driver.optimizer.window.position += 1
             driver.optimizer.window.awaiting_step = False
         self.micro_steps += 1
+        self.tput_timer.micro_step_count += 1
 
     def flush(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Update from a window that is not full, as the mean of the micro-batches in it. All ranks call it."""
+        """Update from a window that is not full, as the mean of the micro-batches in it. All ranks call it.
+
+        Args:
+            lr_kwargs: Keywords for the scheduler's `step`.
+        """
         self._step_applied = False
         self._update(FLUSH, lr_kwargs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the window if a backward has run since the last `step`. `set_to_none` changes nothing."""
         if self.optimizer:
             self.optimizer.zero_grad()
 
@@ -149,6 +184,17 @@ class Engine(nn.Module):
             yield
         finally:
             driver.in_no_sync = before
+
+    @contextlib.contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """Like `no_sync`, but at every stage each rank keeps whole gradients, and `step` reduces them once."""
+        driver = self._training()
+        before, driver._within_window = driver._within_window, Sync.NONE
+        try:
+            with self.no_sync():
+                yield
+        finally:
+            driver._within_window = before
 
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:
@@ -170,14 +216,65 @@ class Engine(nn.Module):
         if any(self._sharded.coordinator.share_json(trained)):  # an evaluation leaves a half-full window as it is
             self._finish_window(short=True, joined=True)
 
+    def offload_states(
+        self,
+        include: Iterable[str] | None = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Move training state from the GPU to the host, until `reload_states` or a call that needs it.
+
+        Args:
+            include: Some of "optim_states", "hp_params" (masters), "lp_params" (weights), "lp_grads" and
+                "contiguous_grad_buffer". The default is all.
+            device: "cpu", or "none" to move nothing.
+            pin_memory: Use page-locked host memory, which is faster to copy.
+            non_blocking: Accepted for DeepSpeed's sake. The memory is free when the call returns.
+        """
+        self._states.offload(include, device, pin_memory)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Bring back what `offload_states` has moved. It is there when the call returns, whatever `non_blocking` is."""
+        self._states.reload()
+
+    def empty_partition_cache(self) -> None:
+        """Free gathered weights that are not in use, and hand cached memory back to the device."""
+        self._states.empty_cache()
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the accumulation steps so that an update takes `train_batch_size` samples.
+
+        All ranks call it, between updates.
+        """
+        driver, at_once = self._training(), self._batch.micro * self.dp_world_size
+        self._sharded.barrier(f"set_train_batch_size({train_batch_size})")
+        accumulation, rest = divmod(int(train_batch_size), at_once)
+        if rest or accumulation < 1:
+            raise ConfigError(f"train_batch_size {train_batch_size} is no multiple of micro batch x ranks, {at_once}")
+        window = driver.optimizer.window
+        if accumulation != self._batch.accumulation and (window.position or window.awaiting_step):
+            raise UsageError("set_train_batch_size cannot change a window that has begun; call it after an update")
+        self._batch = BatchSizes(accumulation * at_once, self._batch.micro, accumulation)
+        driver._accumulation = accumulation
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Note that micro-batches now hold `micro_batch_size` samples. No loader is changed."""
+        if micro_batch_size < 1:
+            raise ConfigError(f"a micro-batch cannot hold {micro_batch_size} samples")
+        accumulation = self._batch.accumulation
+        self._batch = BatchSizes(micro_batch_size * accumulation * self.dp_world_size, micro_batch_size, accumulation)
+
     def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will update."""
         return self._training().at_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
-        """Overrides the count of micro-batches from now on."""
+        """From now on `is_boundary`, and not the count of micro-batches, says whether `step` updates."""
         self._training().boundary_override = is_boundary
 
     def was_step_applied(self) -> bool:
+        """Whether the last `step` changed the weights."""
         return self._step_applied
 
     def get_global_grad_norm(self) -> torch.Tensor | None:
@@ -186,7 +283,16 @@ class Engine(nn.Module):
         return None if norm is None else torch.tensor(norm, device="cpu")
 
     def get_lr(self) -> list[float]:
+        """The rate of each parameter group."""
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_mom(self) -> list[Any]:
+        """The betas of each parameter group, or else its momentum."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("betas", group.get("momentum", 0.0)) for group in groups]
+
+    def steps_per_print(self) -> float | None:
+        return self._settings.steps_per_print
 
     def train_batch_size(self) -> int:
         return self._batch.total
@@ -222,7 +328,11 @@ class Engine(nn.Module):
         return self._settings.bf16.enabled
 
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
-        """The weights that the model computes with, whole, on the CPU. At stage 3 all ranks call it."""
+        """The weights that the model computes with, whole, on the CPU. At stage 3 all ranks call it.
+
+        Args:
+            exclude_frozen_parameters: Leave out those that do not require a gradient.
+        """
         state = full_state_dict(self.module, masters=False, exclude_frozen_parameters=exclude_frozen_parameters)
         return OrderedDict(state)  # like torch's, on which libraries set attributes
 
@@ -232,6 +342,8 @@ class Engine(nn.Module):
         )
         return OrderedDict(state) if self.global_rank == 0 else None
 
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
+
     def save_checkpoint(
         self,
         save_dir: str | os.PathLike[str],
@@ -240,7 +352,15 @@ class Engine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Write all that training needs to go on, under `global_step<N>` unless `tag` is given. All ranks call it."""
+        """Write all that training needs to go on, and return True. All ranks call it.
+
+        Args:
+            save_dir: The same folder on all ranks.
+            tag: The name of the folder inside it. The default is `global_step<N>`.
+            client_state: A dict of your own, which `load_checkpoint` returns.
+            save_latest: Write the tag to the file `latest`.
+            exclude_frozen_parameters: Leave them out.
+        """
         self._checkpoints.save(
             self, save_dir, tag, client_state, save_latest=save_latest, exclude_frozen=exclude_frozen_parameters
         )
@@ -258,7 +378,21 @@ class Engine(nn.Module):
         *,
         allow_pickle: bool = False,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        """Returns the path and the client state, or two Nones if nothing has been saved there. All ranks call it."""
+        """Go on from a checkpoint of any layout, Shardwise's or DeepSpeed's. All ranks call it.
+
+        Args:
+            load_dir: The folder saved to, or one tag's folder.
+            tag: The default is the one that `latest` names.
+            load_module_strict: If False, load the names that match, and list the others.
+            load_optimizer_states: Load moments, group options, the loss scale and unapplied gradients.
+            load_lr_scheduler_states: Load the schedule and the current rates.
+            load_module_only: Load weights and buffers alone.
+            custom_load_fn: Called as `fn(src=state_dict, dst=module)` to load the weights.
+            allow_pickle: Unpickle objects in the client state, which can run any code in the checkpoint.
+
+        Returns:
+            The path and the client state, or two Nones if nothing has been saved there.
+        """
         resume = not load_module_only
         options = LoadOptions(
             load_module_strict,
@@ -279,12 +413,24 @@ class Engine(nn.Module):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Write the weights that the model computes with to one file. Returns whether it did."""
+        """Write the weights that the model computes with to one file, and return whether it did. All ranks call it.
+
+        Args:
+            save_dir: The folder.
+            save_filename: It is written as safetensors if it ends so.
+            exclude_frozen_parameters: Leave them out.
+        """
         path = Path(save_dir) / save_filename
         return self._checkpoints.save_16bit_model(self, path, exclude_frozen=exclude_frozen_parameters)
 
     def compile(self, *args: Any, compile_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        """Run `torch.compile` on the model, or at stage 3 on each unit between its gathers."""
+        """Run `torch.compile` on the model, or at stage 3 on each unit between its gathers.
+
+        Args:
+            *args: The backend.
+            compile_kwargs: Keywords for `torch.compile`.
+            **kwargs: More of them.
+        """
         if args:
             kwargs["backend"] = args[0]
         cast(Framework, self._sharded.platform).compile({**kwargs, **(compile_kwargs or {})})
@@ -317,6 +463,7 @@ class Engine(nn.Module):
 
     def _finish_window(self, lr_kwargs: dict[str, Any] | None = None, *, short: bool, joined: bool = False) -> None:
         driver = self._training()
+        self._reports.before_update(self.global_steps + 1)
         with self._sharded.timeline.phase("update"):
             totals = driver.optimizer.update(short=short, joined=joined)
         if short and not totals.micro_batches:
@@ -324,13 +471,14 @@ class Engine(nn.Module):
         driver.follow_weights(totals)
         self._step_applied = not driver.optimizer.overflow
         self.global_steps += 1
-        self.global_samples += totals.micro_batches * self._batch.micro
+        samples = totals.micro_batches * self._batch.micro
+        self.global_samples += samples
         if not self._step_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**(lr_kwargs or {}))
         self._reports.after_step(
-            self.global_steps, self.skipped_steps, driver.optimizer, self.global_samples, totals.loss
+            self.global_steps, self.skipped_steps, driver.optimizer, self.global_samples, totals.loss, samples
         )
         driver.optimizer.check_disk()
 

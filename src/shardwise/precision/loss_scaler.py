@@ -25,6 +25,17 @@ class LossScaler:
         return cls(2.0**fp16.initial_scale_power, fp16, fp16.hysteresis)
 
     @property
+    def cur_scale(self) -> float:
+        """DeepSpeed's name for `scale`."""
+        return self.scale
+
+    @cur_scale.setter
+    def cur_scale(self, scale: float) -> None:
+        self.scale = float(scale)
+
+    loss_scale = cur_scale
+
+    @property
     def exhausted(self) -> bool:
         """Another overflow would have to lower a scale that is at its minimum."""
         return self.dynamic is not None and self.credit <= 1 and self.scale <= self._floor(self.dynamic)

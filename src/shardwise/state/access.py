@@ -1,5 +1,6 @@
 """DeepSpeed's `safe_get_full_*` and `safe_set_full_*`. All ranks make each call, with the same parameter and value."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -36,6 +37,15 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     if parameter.tensor.grad is None:
         parameter.buffer.gradients.add_reduced(parameter.index, parameter.master().new_zeros(()))
     parameter.gradient_shard().write(as_plain(value))
+
+
+def safe_update_full_grad_vectorized(
+    param_list: Iterable[torch.Tensor], update_func: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+) -> None:
+    """Replace the gradient of each of `param_list` that has one by `update_func(whole gradient, parameter)`."""
+    for param in param_list:
+        if (gradient := safe_get_full_grad(param)) is not None:
+            safe_set_full_grad(param, update_func(gradient, param))
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:

@@ -6,27 +6,31 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from shardwise.integrations.alias.converter_scripts import leaving_converters
 from shardwise.integrations.alias.parameters import add_attributes
-from shardwise.integrations.alias.trainer import starting_afresh
+from shardwise.integrations.alias.trainer import reading_as_we_do, starting_afresh
 
 
-def _count_cpu_ranks(state: Any) -> None:
-    """Without a GPU, Accelerate takes each rank for the only one, and would give them all the same batches."""
+def _count_ranks(state: Any) -> None:
+    """Under srun, and without a GPU, Accelerate takes each rank for the only one, and gives all the same batches."""
     choose = state.PartialState._prepare_backend
 
     @functools.wraps(choose)
-    def choose_gloo_for_cpus(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def find_ranks_and_choose(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from shardwise.distributed.discovery import prepare_for_another_library
+
+        prepare_for_another_library()
         backend, kind = choose(self, *args, **kwargs)
         if kind == state.DistributedType.NO and int(os.environ.get("LOCAL_RANK", -1)) != -1:
             return "gloo", state.DistributedType.MULTI_CPU
         return backend, kind
 
-    state.PartialState._prepare_backend = choose_gloo_for_cpus
+    state.PartialState._prepare_backend = find_ranks_and_choose
 
 
-def _keep_the_optimizer(glue: Any) -> None:
-    """With offload, Accelerate would replace SGD and most others by Adam."""
-    glue.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
+def _keep_the_optimizer_and_read_the_config(glue: Any) -> None:
+    glue.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer  # with offload, most would become Adam
+    glue.HfDeepSpeedConfig.__init__ = reading_as_we_do(glue.HfDeepSpeedConfig.__init__)
 
 
 def _allow_bf16_on_cpus(training_args: Any) -> None:
@@ -67,6 +71,18 @@ def _gather_only_parameters(utils: Any) -> None:
         utils.maybe_gather_lm_head_ctx = lambda *tensors: gather(*(t for t in tensors if hasattr(t, "ds_status")))
 
 
+def _save_without_gathering_again(openrlhf: Any) -> None:
+    """With the whole weights in hand, rank 0 alone asks the model for its state dict, to compare the names."""
+    from shardwise.integrations.alias.outlines import outlines_only
+
+    strategy = openrlhf.DeepspeedStrategy
+    strategy.save_model = outlines_only(as_empty=True)(strategy.save_model)
+
+
+def _leave_converters_in_checkpoints(engine: Any) -> None:
+    engine.Engine.save_checkpoint = leaving_converters(engine.Engine.save_checkpoint)
+
+
 def _by(target: str) -> Callable[[Any], None]:
     """Imported late, since it needs torch or the framework."""
     return lambda module: pkgutil.resolve_name(f"shardwise.integrations.strategies.{target}")(module)
@@ -74,6 +90,9 @@ def _by(target: str) -> Callable[[Any], None]:
 
 ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
     "torch.nn.parameter": lambda module: add_attributes(module.Parameter),
+    "shardwise.engine.engine": _leave_converters_in_checkpoints,
+    "lightning.pytorch.utilities.deepspeed": _by("lightning_converter:replace_converter"),
+    "pytorch_lightning.utilities.deepspeed": _by("lightning_converter:replace_converter"),
     "lightning.pytorch.strategies.deepspeed": _by("lightning_stock:replace_strategy"),
     "pytorch_lightning.strategies.deepspeed": _by("lightning_stock:replace_strategy"),
     "lightning.fabric.strategies.deepspeed": _by("fabric_stock:adjust_strategy"),
@@ -83,12 +102,13 @@ ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
     "lightning.fabric.wrappers": _by("fabric_stock:pass_zero_grad_on"),
     "lightning_fabric.wrappers": _by("fabric_stock:pass_zero_grad_on"),
     "mmengine._strategy.deepspeed": _by("mmengine_stock:adjust_strategy"),
-    "accelerate.state": _count_cpu_ranks,
-    "accelerate.utils.deepspeed": _keep_the_optimizer,
+    "accelerate.state": _count_ranks,
+    "accelerate.utils.deepspeed": _keep_the_optimizer_and_read_the_config,
     "transformers.training_args": _allow_bf16_on_cpus,
     "transformers.integrations.deepspeed": _train_with_a_new_engine,
     "transformers.modeling_utils": _load_and_save_models_in_shards,
     "peft.peft_model": _load_and_save_adapters_in_shards,
+    "openrlhf.utils.deepspeed.deepspeed": _save_without_gathering_again,
     "trl.models.utils": _leave_hooks_alone,
     "trl.trainer.utils": _gather_only_parameters,
 }

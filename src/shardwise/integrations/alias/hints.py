@@ -1,6 +1,6 @@
 """Calls that help DeepSpeed's stage 3 through cases which Shardwise handles unasked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -14,21 +14,9 @@ def unregister_external_parameter(module: nn.Module, parameter: nn.Parameter) ->
     """As `register_external_parameter` kept nothing, there is nothing to undo."""
 
 
-def set_z3_leaf_modules(
-    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
-) -> list[nn.Module]:
-    """Returns the modules that match. Ranks may take different paths through them, as through any other."""
-
-    def matches(module: nn.Module, kind: type | str) -> bool:
-        names = {
-            name for base in type(module).__mro__ for name in (base.__name__, f"{base.__module__}.{base.__name__}")
-        }
-        return kind in names if isinstance(kind, str) else isinstance(module, kind)
-
-    found = [module for module in model.modules() if any(matches(module, kind) for kind in leaf_module_classes)]
-    if raise_if_not_found and not found:
-        raise ValueError(f"the model has no module of the classes {list(leaf_module_classes)}")
-    return found
+def get_default_autocast_lower_precision_modules() -> list[str]:
+    """For `torch_autocast.lower_precision_safe_modules`, which chooses how DeepSpeed sends gradients."""
+    return [f"{kind.__module__}.{kind.__name__}" for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
 
 
 def zero_wrapper_for_fp_tensor_constructor(constructor: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:

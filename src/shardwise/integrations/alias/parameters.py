@@ -1,7 +1,7 @@
 """The attributes that DeepSpeed puts on parameters at stage 3. Scripts choose by them what to gather."""
 
 import enum
-import math
+import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +21,10 @@ _ATTRIBUTES: dict[str, Callable[["ShardedParameter"], Any]] = {
     "ds_numel": lambda sharded: sharded.tensor.numel(),
     "ds_shape": lambda sharded: sharded.tensor.shape,
     "ds_status": lambda sharded: ZeroParamStatus.AVAILABLE if sharded.is_bound else ZeroParamStatus.NOT_AVAILABLE,
-    "partition_numel": lambda sharded: lambda: math.ceil(sharded.tensor.numel() / sharded.model.coordinator.size),
+    "ds_tensor": lambda sharded: pkgutil.resolve_name(f"{__package__}.ds_tensor:Partition.of")(sharded),
+    "partition_numel": lambda sharded: lambda: sharded.tensor.ds_tensor.numel(),  # type: ignore[attr-defined]
 }
 _INSTEAD = {
-    "ds_tensor": "a shard is cut from many parameters together; use the parameter itself, which fetches its values",
     "all_gather": "use zero.GatheredParameters",
     "partition": "use zero.GatheredParameters",
 }

@@ -1,16 +1,53 @@
-"""Give each `Trainer.train` an engine of its own.
-
-Trainer would keep the engine of an earlier call. That of `evaluate` cannot train, and that of `train` ignores the new
-optimizer and schedule, and goes on at its last rate, which is usually zero.
-"""
+"""How Trainer and Accelerate read a config, and when Trainer makes an engine."""
 
 import copy
 import functools
+import os
+import re
 from collections.abc import Callable
 from typing import Any
 
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_KEYS_OF_TEXT = ("path", "file", "name", "project", "group", "team")
+
+
+def reading_as_we_do(init: Callable[..., None]) -> Callable[..., None]:
+    """Both compute with a config's values before the engine sees it, and fail on "8" or take "false" for true."""
+
+    @functools.wraps(init)
+    def read(holder: Any, config_file_or_dict: Any) -> None:
+        from shardwise.config.reading import read_config, without_lines
+
+        source = config_file_or_dict
+        if isinstance(source, str | os.PathLike) and os.path.exists(source):
+            source = without_lines(read_config(source))
+        init(holder, source)
+        holder.config = _typed(holder.config)
+        holder.set_stage_and_offload()
+
+    return read
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: item if str(key).endswith(_KEYS_OF_TEXT) else _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return {"true": True, "false": False}.get(text, value)
+
 
 def starting_afresh(deepspeed_init: Callable[..., Any]) -> Callable[..., Any]:
+    """Give each `Trainer.train` an engine of its own.
+
+    Trainer would keep the engine of an earlier call. That of `evaluate` cannot train, and that of `train` ignores the
+    new optimizer and schedule, and goes on at its last rate, which is usually zero.
+    """
+
     @functools.wraps(deepspeed_init)
     def init(trainer: Any, num_training_steps: int, inference: bool = False) -> Any:
         _restore_config(trainer.accelerator.state.deepspeed_plugin.hf_ds_config, inference=inference)
