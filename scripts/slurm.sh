@@ -62,6 +62,8 @@ check "srun --pty bash, then one command: one rank" 1 "rank 0 of 1 " \
 check "srun of shardwise run: its ranks, not Slurm's" 4 "rank [0-3] of 4 " \
     srun -N 2 -n 2 sh -c "$python -m shardwise run --nproc 2 --nnodes 2 --node-rank \$SLURM_NODEID \
         --master-addr host0 ranks.py"
+check "srun of a Trainer script: 8 samples are shared out" 2 "rank [01] of 2 made 2 updates" \
+    srun -N 2 -n 2 "$python" -m shardwise alias "$python" "$repo/scripts/trainer_job.py"
 check "MPICH on one machine" 2 "rank [01] of 2 " mpiexec.mpich -n 2 "$python" ranks.py
 check "MPICH on two nodes of an allocation" 2 "rank (0 of 2 on host0|1 of 2 on host1)" \
     "${batch[@]}" "-N 2 -n 2" "mpiexec.mpich -n 2 $python ranks.py"

@@ -41,6 +41,8 @@ def runs_of(package):
         facts["loss"] = trainer.test(dataloaders=data, ckpt_path=saving.best_model_path)[0]["loss"]
         if trainer.is_global_zero:
             torch.save(facts, f"{package}/{name}/facts.pt")
+            converter = importlib.import_module(f"{package}.utilities.deepspeed")
+            converter.convert_zero_checkpoint_to_fp32_state_dict(saving.best_model_path, f"{package}/{name}/fp32.ckpt")
 
     strategy = pl.strategies.DeepSpeedStrategy
     # LightningCLI finds a strategy by its short name.

@@ -30,7 +30,7 @@ def test_against_one_plain_process(tmp_path, names):
     run_checks(tmp_path, *names.split())
 
 
-def test_the_published_roberta_config(tmp_path, shared):
+def test_published_configs(tmp_path, shared):
     run_checks(tmp_path, "roberta")
 
 

@@ -420,6 +420,7 @@ def test_a_script_for_deepspeed_runs_under_the_alias(plain, tmp_path):
     for home in (tmp_path / package for package in packages):
         for name, stage in (("named", 2), ("config", 3), ("resumed", 3)):
             assert_same(exported(home / name / "epoch=1.ckpt"), expected)
+            assert_same(Regression.load_from_checkpoint(home / name / "fp32.ckpt").state_dict(), expected)
             assert torch.load(home / name / "facts.pt") == {"stage": stage, "scale": 1, "loss": pytest.approx(loss)}
         weights = exported(home / "fp16" / "epoch=1.ckpt")
         assert 1e-5 < error_of_update(weights, expected, Regression().state_dict()) < 0.005

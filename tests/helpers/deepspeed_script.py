@@ -40,7 +40,7 @@ dist.all_reduce(total, dist.ReduceOp.SUM, dist.get_world_group())
 accelerator.synchronize()
 accelerator.empty_cache()
 assert total == 3 and accelerator.on_accelerator(total)
-assert 0 < accelerator.memory_allocated() < accelerator.total_memory()
+assert 0 < accelerator.memory_allocated(device_index=0) < accelerator.total_memory()
 
 adam = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
 lion = {"lr": 0.01, "weight_decay": 0.1}
@@ -73,9 +73,25 @@ assert weight.ds_status == ZeroParamStatus.NOT_AVAILABLE
 with deepspeed.zero.GatheredParameters([weight]):
     assert weight.ds_status == ZeroParamStatus.AVAILABLE
 assert not hasattr(twin.model.first.weight, "ds_id") and not hasattr(copy.deepcopy(weight), "ds_id")
-with pytest.raises(AttributeError, match=r"ds_tensor: .* use the parameter itself"):
-    weight.ds_tensor.numel()
-assert not weight.ds_active_sub_modules and not hasattr(weight, "ds_tensor")
+with pytest.raises(AttributeError, match=r"all_gather: use zero.GatheredParameters"):
+    weight.all_gather()
+assert not weight.ds_active_sub_modules
+
+held = weight.ds_tensor  # it follows updates, and each rank may write its own part
+train_step(engine, plain_loss, 3)
+twin.step(plain_loss, [3])
+own = torch.nn.functional.pad(twin.model.first.weight.detach().flatten(), (0, 1)).view(2, 33)[dist.get_rank()]
+torch.testing.assert_close([held.clone(), held.data[3:9] * 1], [own, own[3:9]], rtol=0, atol=1e-5)
+held[:2] = dist.get_rank()
+held.data.mul_(2)
+held.data = held.data.to("cpu", copy=True)
+held.data = held + 1
+with torch.no_grad():
+    twin.model.first.weight.view(-1)[[0, 1, 33, 34]] = torch.tensor([0.0, 0, 1, 1])
+    twin.model.first.weight.mul_(2).add_(1)
+twin.assert_matches(engine)
+with pytest.raises(RuntimeError, match="pass a clone"):
+    dist.all_reduce(held)
 for parameter in (weight, torch.nn.Parameter(torch.ones(1))):
     parameter.ds_numel, parameter.partition = 7, "theirs"
     assert (parameter.ds_numel, parameter.partition) == (7, "theirs")
@@ -84,6 +100,7 @@ assert deepspeed.utils.set_z3_leaf_modules(model, ["Sequential"]) == list(model.
 engine.save_checkpoint("saves")
 loaded = load_state_dict_from_zero_checkpoint(Mlp(), "saves")
 torch.testing.assert_close(loaded.state_dict(), twin.model.state_dict(), rtol=0, atol=1e-5)
+assert Path("saves/zero_to_fp32.py").exists()
 if dist.get_rank() == 0:
     Path("optimizer.pickle").write_bytes(pickle.dumps(FusedAdam(loaded.parameters())))
 print("all checks passed")

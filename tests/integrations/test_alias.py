@@ -7,7 +7,10 @@ import sys
 import textwrap
 
 import pytest
+import torch
 from commands import shardwise
+
+from shardwise.integrations.alias.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 
 def python(folder, body, path=()):
@@ -108,5 +111,12 @@ def test_a_script_written_for_deepspeed_trains_like_one_process(tmp_path):
     status, output = shardwise(tmp_path, "run", "--as-deepspeed", "--num_gpus", 2, script, *flags)
     assert status == 0, output
     assert output.count("all checks passed") == 2
+    # The script beside the checkpoint runs outside the alias.
+    command = [sys.executable, "zero_to_fp32.py", ".", "../plain"]
+    subprocess.run(command, cwd=tmp_path / "saves", check=True, timeout=200)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "plain" / "pytorch_model.bin"),
+        get_fp32_state_dict_from_zero_checkpoint(tmp_path / "saves"),
+    )
     # Whoever reads what the job pickled needs no alias.
     assert b"deepspeed" not in (tmp_path / "optimizer.pickle").read_bytes()

@@ -12,7 +12,12 @@ import torch.distributed as dist
 from ranks import run_ranks
 
 from shardwise import ConfigError, init_distributed
-from shardwise.distributed.discovery import adopt_launcher_variables, first_host, port_of_slurm_step
+from shardwise.distributed.discovery import (
+    adopt_launcher_variables,
+    first_host,
+    port_of_slurm_step,
+    prepare_for_another_library,
+)
 from shardwise.launch.loopback import listen_on_loopback
 
 OURS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
@@ -49,6 +54,16 @@ def test_the_innermost_launcher_gives_the_ranks_and_the_first_host(started_with,
     started_with(variables)
     adopt_launcher_variables()
     assert [os.environ.get(name, "-") for name in OURS] == expected.split()
+
+
+def test_another_library_gets_a_port_too_and_nothing_if_it_is_alone(started_with):
+    started_with(f"{SRUN} SLURM_STEP_NODELIST=gpu05")
+    prepare_for_another_library()
+    assert [os.environ[name] for name in (*OURS, "MASTER_PORT")] == f"5 8 1 127.0.0.1 {port_of_slurm_step()}".split()
+    for alone in (BATCH, f"{SRUN} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", f"{SRUN} WORLD_SIZE=1"):
+        started_with(alone)
+        prepare_for_another_library()
+        assert not {"LOCAL_RANK", "MASTER_PORT"} & os.environ.keys()
 
 
 @pytest.mark.parametrize(

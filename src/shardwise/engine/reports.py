@@ -35,12 +35,12 @@ class _Period:
     """The time since one kind of report was last made."""
 
     def __init__(self, meter: Meter) -> None:
-        self.samples = 0
+        self.steps = self.samples = 0
         self._meter, self._start = meter, meter.start
 
     def end(self, reading: Reading) -> Rates:
         rates = self._meter.rates(self._start, reading, self.samples)
-        self._start, self.samples = reading, 0
+        self._start, self.steps, self.samples = reading, 0, 0
         return rates
 
 
@@ -50,7 +50,6 @@ class Reports:
         self._config = config
         self._model = model
         self._profiler: torch.profiler.profile | None = None
-        self._last_printed = 0
         self._monitors = Monitors(config) if model.coordinator.rank == 0 else None
         self._is_monitored = any(model.coordinator.share_json(bool(self._monitors)))
         self._interval = config.steps_per_print or (1 if config.wall_clock_breakdown else float("inf"))
@@ -64,7 +63,7 @@ class Reports:
 
     def before_update(self, steps: int) -> None:
         """All ranks must be here, as they need not be after it. They exchange figures only if a report is due."""
-        if self._is_monitored or steps - self._last_printed >= self._interval:
+        if self._is_monitored or self._is_printed(steps):
             self._reading = self.meter.read()
 
     def after_step(
@@ -73,8 +72,9 @@ class Reports:
         self._move_trace(steps)
         self._move_flops_profile(steps)
         self.timer.count_update(new_samples)
-        self._unlogged.samples += new_samples
-        self._unprinted.samples += new_samples
+        for period in (self._unlogged, self._unprinted):
+            period.steps += 1
+            period.samples += new_samples
         if self._monitors:
             rate = optimizer.param_groups[0].get("lr")
             values = {
@@ -84,15 +84,13 @@ class Reports:
                 "grad_norm": optimizer.gradient_norm,
             }
             self._monitors.write(values | dataclasses.asdict(self._unlogged.end(self._reading)), samples)
-        if steps - self._last_printed < self._interval:
-            return
-        passed, self._last_printed = steps - self._last_printed, steps
-        if self._model.coordinator.rank != 0:
+        if self._model.coordinator.rank != 0 or not self._is_printed(steps):
             return
         rates = ", ".join(
             f"{float(group['lr']):.3g}" for group in optimizer.param_groups if group.get("lr") is not None
         )
         line = f"step {steps}: lr {rates}, loss scale {optimizer.cur_scale:g}, {skipped} skipped"
+        passed = self._unprinted.steps
         line += f"; {self._unprinted.end(self._reading)}"
         if self._config.wall_clock_breakdown:
             line += f"; {self._model.timeline.report(passed)}"
@@ -104,6 +102,9 @@ class Reports:
             self._flops.end_profile()
         if self._monitors:
             self._monitors.close()
+
+    def _is_printed(self, steps: int) -> bool:
+        return steps // self._interval > (steps - 1) // self._interval
 
     def _move_flops_profile(self, steps_done: int) -> None:
         wanted = self._config.flops_profiler

@@ -68,10 +68,12 @@ def _suits(tensor: torch.Tensor) -> bool:
 
 
 class CPUAdam(_OnKernels, torch.optim.Adam):
-    """`decoupled_weight_decay=True` makes it AdamW."""
+    """torch's Adam, with its arguments, on the fused CPU kernel. `decoupled_weight_decay=True` makes it AdamW."""
 
 
 class CPUAdagrad(_OnKernels, torch.optim.Adagrad):
+    """torch's Adagrad, with its arguments, on the fused CPU kernel."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for weight, state in self.state.items():
@@ -79,7 +81,7 @@ class CPUAdagrad(_OnKernels, torch.optim.Adagrad):
 
 
 class CPULion(_OnKernels, Lion):
-    pass
+    """Lion on the fused CPU kernel. It takes `params`, `lr`, `betas` and `weight_decay`."""
 
 
 class _CPUSGD(_OnKernels, torch.optim.SGD):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from shardwise.errors import UsageError
+from shardwise.offload.stores import Store
 from shardwise.optim.shards import OptimizerShards
 from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.sharding.flat_buffer import FlatBuffer
@@ -83,15 +84,15 @@ class StateOffload:
                 self._guards.pop().remove()
             if not self._on_host:
                 return
+            model.groups.streams.host_waits_for_copies()
             wanted = {storage.data_ptr() for storage in self._on_host}
             try:
                 for tensors, buffer in self._by_memory(self._tensors(set(Kind)), _HOST):
                     if tensors[0].untyped_storage().data_ptr() in wanted:
-                        _point(tensors, _copy(tensors[0], model.groups.device), buffer)
+                        _point(tensors, _copy(tensors[0], Store(model.groups.device)), buffer)
             except BaseException:  # as when the device is still full. The next call takes up the rest
                 self._guard()
                 raise
-            torch.cuda.synchronize(model.groups.device)
             self._on_host.clear()
 
     def empty_cache(self) -> None:
@@ -104,25 +105,27 @@ class StateOffload:
 
     def devices(self, kind: str) -> set[torch.device]:
         """Where the tensors of one kind are now."""
-        return {tensor.device for tensor in self._tensors(_kinds([kind]), with_shared_masters=True)}
+        return {t.device for t in self._tensors(_kinds([kind]), with_shared_masters=True) if t.numel()}
 
     def _move_to_host(self, kinds: set[Kind], pin_memory: bool) -> None:
         device = self._model.groups.device
-        gc.collect()  # garbage may view a buffer
+        self._model.publication.finish()
+        self._model.groups.streams.host_waits_for_copies()
         torch.cuda.synchronize(device)
         viewed = 0
         try:
             for tensors, buffer in self._by_memory(self._tensors(kinds), device):
                 before = weakref.ref(tensors[0].untyped_storage())
-                copy = _copy(tensors[0], _HOST, pin_memory=pin_memory)
+                copy = _copy(tensors[0], Store(_HOST, pin_memory))
                 _point(tensors, copy, buffer)
+                if before() is not None and not viewed:
+                    gc.collect()  # it is slow, but what still views the memory may be garbage
                 if (memory := before()) is None:
                     self._on_host.add(copy.untyped_storage())
                 else:  # moving would free nothing, and would cut that view off from later updates
                     _point(tensors, torch.empty(0, dtype=torch.uint8, device=device).set_(memory), buffer)
                     viewed += memory.nbytes()
         finally:
-            torch.cuda.synchronize(device)
             self._guard()
         if viewed:
             logger.warning(
@@ -196,12 +199,11 @@ def _address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _copy(tensor: torch.Tensor, device: torch.device, *, pin_memory: bool = False) -> torch.Tensor:
-    """All the bytes behind it."""
+def _copy(tensor: torch.Tensor, store: Store) -> torch.Tensor:
+    """All the bytes behind it. The host waits, since the source is freed next."""
     with torch.inference_mode(False):
         memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-        copy = torch.empty(len(memory), dtype=torch.uint8, device=device, pin_memory=pin_memory)
-        return copy.copy_(memory, non_blocking=True)
+        return store.zeros_for_copies(len(memory), torch.uint8).copy_(memory)
 
 
 def _point(tensors: list[torch.Tensor], memory: torch.Tensor, resident: FlatBuffer | None) -> None:

@@ -17,7 +17,7 @@ from oracle import (
     watch,
     windows,
 )
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import shardwise
@@ -90,3 +90,21 @@ def test_an_adapter_with_a_head_of_its_own_is_saved_resumed_and_loaded(pretraine
         weights = peft.get_peft_model_state_dict(loaded, shardwise.full_state_dict(loaded))
         torch.testing.assert_close(weights, wanted, rtol=0, atol=1e-5)
         unset_hf_deepspeed_config()
+
+
+@pytest.mark.parametrize(("stage", "bits"), [(2, 4), (2, 8), (3, 4)])
+def test_lora_over_quantised_weights(pretrained, folder, stage, bits):
+    path, packing = pretrained("neox"), {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.float32}
+
+    def quantised():
+        settings = BitsAndBytesConfig(**packing if bits == 4 else {"load_in_8bit": True})
+        return with_lora(AutoModelForCausalLM.from_pretrained(path, quantization_config=settings, device_map="cpu"))
+
+    plain = quantised().train()
+    before = {name: tensor.detach().clone() for name, tensor in plain.named_parameters()}
+    trainer = Trainer(quantised(), arguments(folder, auto_config(stage)), train_dataset=samples(12))
+    assert any(type(module).__name__.startswith(f"Linear{bits}bit") for module in trainer.model.modules())
+    seen = watch(trainer)
+    trainer.train()
+    train_plainly(plain, torch.optim.SGD([t for t in plain.parameters() if t.requires_grad], 0.5), windows(seen))
+    assert_same_update(trainer.model, plain, before, 1e-3)

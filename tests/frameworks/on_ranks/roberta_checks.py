@@ -1,3 +1,4 @@
+import pytest
 import torch
 import transformers
 from oracle import (
@@ -38,3 +39,20 @@ def test_the_published_fp16_config_runs_as_it_stands(shared, folder):
     # The config has no gradient_clipping, so its default applies, whatever max_grad_norm says.
     train_plainly(plain, optimizer, updates, mean_over_batches, clip=1, rates=[0, 0, *[1e-3] * 8])
     assert_same_update(model, plain, before, 0.01)
+
+
+@pytest.mark.parametrize("name", ["deepspeed_rl", "zero_config.42d9a5f"])
+def test_laion_s_configs_with_numbers_and_flags_as_text(shared, pretrained, folder, name):
+    path = pretrained("neox")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(path)
+    config = str(shared / "configs" / f"LAION-AI__Open-Assistant__{name}.json")
+    args = arguments(folder, config, fp16=True, gradient_accumulation_steps=8, per_device_train_batch_size=1)
+    args.hf_deepspeed_config.config["fp16"]["initial_scale_power"] = 8  # so that no step is skipped
+    trainer = transformers.Trainer(
+        transformers.AutoModelForCausalLM.from_pretrained(path), args, train_dataset=samples(32)
+    )
+    seen, before = watch(trainer), snapshot(plain)
+    trainer.train()
+    assert list(map(len, windows(seen))) == [16, 16] and trainer.model_wrapped.fp16_enabled()
+    train_plainly(plain, torch.optim.SGD(plain.parameters(), 0.5), windows(seen))
+    assert_same_update(trainer.model, plain, before, 0.01)

@@ -119,5 +119,10 @@ class Partition(torch.Tensor):
 
 
 def _write(parameter: ShardedParameter, partition: torch.Tensor) -> None:
-    with torch.no_grad():
-        parameter.tensor.data.copy_(joined(parameter, partition))
+    """Not through the script's tensor, whose writes are noticed by a version counter that stands still down here."""
+    whole = joined(parameter, partition)
+    if parameter.unit.reshards:
+        parameter.weight_shard().write(whole)
+    else:
+        parameter.reclaim()
+        parameter.view().copy_(whole)
