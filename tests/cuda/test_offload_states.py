@@ -106,6 +106,11 @@ def _reads_and_edits(stage):
                 partition.data = partition.data.to(device, non_blocking=True)
             assert get_state_devices(engine, "lp_params") == {torch.device(device)}
         twin.assert_matches(engine)
+    engine.offload_states()
+    engine = engine_for(engine.module, config_for(3 - stage))
+    twin = Twin(twin.model)
+    train_step(engine, _loss, 2), twin.step(_loss, [2])
+    twin.assert_matches(engine)
 
 
 def test_what_is_offloaded_can_be_read_and_edited_and_views_stay_valid():

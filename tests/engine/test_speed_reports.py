@@ -57,6 +57,18 @@ def test_the_log_and_the_monitors_give_rates_over_all_ranks(tmp_path):
         assert [float(logged) for _, logged in rows] == pytest.approx([value] * 4)
 
 
+def _print_inside_join():
+    engine, printed = engine_for(seeded(Mlp), config_for(3, steps_per_print=1)), io.StringIO()
+    with contextlib.redirect_stdout(printed), engine.join():
+        for batch in range(1 + 2 * dist.get_rank()):
+            train_step(engine, plain_loss, batch)
+    return printed.getvalue()
+
+
+def test_a_rank_that_has_run_out_of_data_still_gives_its_figures():
+    assert run_ranks(2, _print_inside_join)[0].count("slowest rank") == 3
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_estimate_for_a_token_is_what_torch_counts(tied):
     model, tokens = llama(tie_word_embeddings=tied), torch.ones(3, 7, dtype=torch.long)

@@ -26,6 +26,8 @@ from shardwise.torch_internals import base_of
 logger = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
+_NEED_THE_DEVICE = ("barrier", "begin_backward", "adopt_edits", "discard")
+"""Methods of the sharded model."""
 
 
 class OffloadDeviceEnum(str, enum.Enum):
@@ -139,7 +141,7 @@ class StateOffload:
         model = self._model
         while self._guards:
             self._guards.pop().remove()
-        calls = [(model, "barrier"), (model, "begin_backward"), (model, "adopt_edits"), (model.gradients, "send")]
+        calls = [(model.gradients, "send"), *((model, name) for name in _NEED_THE_DEVICE)]
         self._guards = [WrappedMethod(owner, name, self._after_reload) for owner, name in calls]
         # A shard is gathered from wherever it is, but resident weights are what the model computes with.
         if any(buffer.full is not None and buffer.full.device != model.groups.device for buffer in model.buffers):

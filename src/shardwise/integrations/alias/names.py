@@ -33,13 +33,12 @@ _CHECKPOINTING = {
 _COMM = {
     **_from("shardwise", "init_distributed"),
     **_from("shardwise.distributed.startup", get_local_rank="local_rank"),
-    **_from(f"{_HERE}.comm", "get_world_group"),
+    **_from(f"{_HERE}.comm", "all_gather_into_tensor all_to_all_single get_world_group reduce_scatter_tensor"),
     **_from(
         "torch.distributed",
-        """ProcessGroup ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all
-        all_to_all_single barrier broadcast broadcast_object_list destroy_process_group gather get_global_rank get_rank
-        get_world_size irecv is_available is_initialized isend monitored_barrier new_group recv reduce reduce_scatter
-        reduce_scatter_tensor scatter send""",
+        """ProcessGroup ReduceOp all_gather all_gather_object all_reduce all_to_all barrier broadcast
+        broadcast_object_list destroy_process_group gather get_backend get_global_rank get_rank get_world_size irecv
+        is_available is_initialized isend monitored_barrier new_group recv reduce reduce_scatter scatter send""",
     ),
 }
 _LOGGING = _from(f"{_HERE}.logs", "log_dist logger")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
-_KEYS_OF_TEXT = ("path", "file", "name", "project", "group", "team")
+_KEYS_OF_TEXT = ("path", "file", "name", "project", "group", "team", "modules", "inputs_to_half")
 
 
 def reading_as_we_do(init: Callable[..., None]) -> Callable[..., None]:
@@ -18,10 +18,12 @@ def reading_as_we_do(init: Callable[..., None]) -> Callable[..., None]:
     def read(holder: Any, config_file_or_dict: Any) -> None:
         from shardwise.config.reading import read_config, without_lines
 
-        source = config_file_or_dict
-        if isinstance(source, str | os.PathLike) and os.path.exists(source):
-            source = without_lines(read_config(source))
-        init(holder, source)
+        try:
+            init(holder, config_file_or_dict)
+        except ValueError:  # it is not strict JSON in UTF-8
+            if not (isinstance(config_file_or_dict, str | os.PathLike) and os.path.exists(config_file_or_dict)):
+                raise
+            init(holder, without_lines(read_config(config_file_or_dict)))
         holder.config = _typed(holder.config)
         holder.set_stage_and_offload()
 
