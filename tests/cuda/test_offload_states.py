@@ -71,7 +71,10 @@ def _changes_nothing(stage):
         ours, theirs = (engine_for(seeded(Mlp), config_for(stage, 2, **settings), make_optimizer) for _ in range(2))
         for batch in range(4):
             ours.offload_states()  # nothing reloads but the calls themselves
-            ours.backward(_loss(ours, dist.get_rank(), batch))
+            loss = _loss(ours, dist.get_rank(), batch)
+            if batch % 2:
+                ours.offload_states()
+            ours.backward(loss)
             ours.offload_states(None if batch < 2 else BETWEEN_ROLLOUTS)
             ours.step()
             train_step(theirs, _loss, batch)

@@ -92,7 +92,7 @@ def test_an_adapter_with_a_head_of_its_own_is_saved_resumed_and_loaded(pretraine
         unset_hf_deepspeed_config()
 
 
-@pytest.mark.parametrize(("stage", "bits"), [(2, 4), (2, 8), (3, 4)])
+@pytest.mark.parametrize(("stage", "bits"), [(2, 4), (2, 8), (3, 4), (3, 8)])
 def test_lora_over_quantised_weights(pretrained, folder, stage, bits):
     path, packing = pretrained("neox"), {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.float32}
 

@@ -71,14 +71,6 @@ def _gather_only_parameters(utils: Any) -> None:
         utils.maybe_gather_lm_head_ctx = lambda *tensors: gather(*(t for t in tensors if hasattr(t, "ds_status")))
 
 
-def _save_without_gathering_again(openrlhf: Any) -> None:
-    """With the whole weights in hand, rank 0 alone asks the model for its state dict, to compare the names."""
-    from shardwise.integrations.alias.outlines import outlines_only
-
-    strategy = openrlhf.DeepspeedStrategy
-    strategy.save_model = outlines_only(as_empty=True)(strategy.save_model)
-
-
 def _leave_converters_in_checkpoints(engine: Any) -> None:
     engine.Engine.save_checkpoint = leaving_converters(engine.Engine.save_checkpoint)
 
@@ -108,7 +100,6 @@ ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
     "transformers.integrations.deepspeed": _train_with_a_new_engine,
     "transformers.modeling_utils": _load_and_save_models_in_shards,
     "peft.peft_model": _load_and_save_adapters_in_shards,
-    "openrlhf.utils.deepspeed.deepspeed": _save_without_gathering_again,
     "trl.models.utils": _leave_hooks_alone,
     "trl.trainer.utils": _gather_only_parameters,
 }

@@ -18,19 +18,15 @@ from shardwise.torch_internals import SAVE_TO_STATE_DICT, buffers_of, parameters
 
 
 @contextlib.contextmanager
-def outlines_only(*, as_empty: bool = False) -> Iterator[None]:
-    """Sharded parameters appear as meta tensors, so code that does need their values raises.
-
-    `as_empty` gives them no elements instead, as DeepSpeed does, for code that writes them to a file and deletes it.
-    """
+def outlines_only() -> Iterator[None]:
+    """Sharded parameters appear as meta tensors, so code that does need their values raises."""
     plain = getattr(nn.Module, SAVE_TO_STATE_DICT)
 
     def save_outlines(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         plain(module, state, prefix, True)
         for name, tensor in () if keep_vars else (*parameters_of(module).items(), *buffers_of(module).items()):
             if isinstance(tensor, ReshardedParameter):
-                shape, device = ((0,), "cpu") if as_empty else (tensor.shape, "meta")
-                state[prefix + name] = torch.empty(shape, dtype=tensor.dtype, device=device)
+                state[prefix + name] = torch.empty_like(tensor, device="meta")
             elif tensor is not None and prefix + name in state:
                 state[prefix + name] = tensor.detach()
 
