@@ -6,8 +6,9 @@ INSTALLED := $(VENV)/.installed
 BENCH_VENV ?= .venv-bench
 FRAMEWORKS_VENV ?= .venv-frameworks
 MINDSPORE_VENV ?= .venv-mindspore
+DOCS_VENV ?= .venv-docs
 
-.PHONY: env demo test test-commands test-cuda test-frameworks test-mindspore bench lint format
+.PHONY: env demo test test-commands test-cuda test-frameworks test-mindspore bench docs lint format
 
 env: $(INSTALLED)
 
@@ -70,6 +71,14 @@ $(BENCH_VENV)/.installed: pyproject.toml requirements-dev.txt benchmarks/require
 # DeepSpeed looks for ninja on PATH.
 bench: $(BENCH_VENV)/.installed
 	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" python benchmarks/training.py $(ARGS)
+
+$(DOCS_VENV)/.installed: requirements-docs.txt
+	$(PYTHON) -m venv $(DOCS_VENV)
+	$(DOCS_VENV)/bin/python -m pip install --quiet -r requirements-docs.txt
+	touch $@
+
+docs: $(DOCS_VENV)/.installed
+	$(DOCS_VENV)/bin/mkdocs build
 
 lint: env
 	$(BIN)/ruff check .

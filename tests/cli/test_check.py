@@ -44,7 +44,7 @@ def test_it_shows_settings_auto_hints_and_warnings(check):
         "gradient_clipping = 1.0",
         "zero_optimization.stage = 2",
         'optimizer.params.lr: auto={"lr": ...}',
-        "zero_optimization.overlap_comm (line 5): communication always overlaps",
+        "zero_optimization.overlap_comm (line 5): gathers and reductions start as early as they can",
         "communication is exact",
         "gradient_cliping (line 2): has no effect; did you mean gradient_clipping?",
     ):

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from shardwise.checkpoint.deepspeed import DeepSpeedCheckpoint, is_deepspeed_folder
+from shardwise.checkpoint.deepspeed import is_deepspeed_folder
+from shardwise.checkpoint.deepspeed_universal import open_deepspeed
 from shardwise.checkpoint.folder import LATEST, read_latest, require_plain_tag
 from shardwise.checkpoint.manifest import MANIFEST, waiting_manifest
 from shardwise.checkpoint.native import NativeCheckpoint
@@ -20,7 +21,7 @@ def find_tag(root: Path, tag: str | None) -> str | None:
         if not (root / tag).is_dir():
             raise CheckpointError(f"there is no {root / tag}{_alternatives(root)}")
         return tag
-    tag = read_latest(root)
+    tag = read_latest(root) or read_latest(root, "latest_universal")
     if tag is None:
         return "." if _is_checkpoint(root) else None
     if not inside(root, tag).is_dir():
@@ -38,7 +39,7 @@ def open_folder(folder: Path, *, allow_pickle: bool = False, save_id: str | None
             raise CheckpointError(f"{checkpoint.path} is of another save than the one that rank 0 sees")
         return checkpoint
     if is_deepspeed_folder(folder) and not save_id:
-        return DeepSpeedCheckpoint(folder, allow_pickle=allow_pickle)
+        return open_deepspeed(folder, allow_pickle=allow_pickle)
     raise CheckpointError(f"{folder / MANIFEST} is missing, and the folder holds no model states of DeepSpeed either")
 
 

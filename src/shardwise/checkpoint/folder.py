@@ -33,8 +33,8 @@ def require_plain_tag(tag: str, source: str) -> None:
         raise CheckpointError(f"{source} is {tag[:80]!r}, but a tag must name one folder, other than 'latest'")
 
 
-def read_latest(root: Path) -> str | None:
-    path = inside(root, LATEST)
+def read_latest(root: Path, name: str = LATEST) -> str | None:
+    path = inside(root, name)
     if not path.is_file():
         return None
     content = path.read_bytes()

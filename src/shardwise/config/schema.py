@@ -162,6 +162,16 @@ class Trace(Block):
     steps: PositiveCount = _key(2, "How many steps to record.")
 
 
+class FlopsProfiler(Block):
+    enabled: Flag = _key(False, "Count the FLOPs of one step's forward passes on rank 0, and print them.")
+    profile_step: Count = _key(1, "How many updates to let pass first.")
+    module_depth: Whole = _key(-1, "How deep into the model to report. -1 is no limit.")
+    top_modules: Count = _key(1, "How many classes of module to name at each depth.")
+    detailed: Flag = _key(True, "Add a line for each module.")
+    output_file: PathName | None = _key(None, "Write there instead.")
+    recompute_fwd_factor: Amount = _key(0, "The share of forward that backward runs again.")
+
+
 class Shardwise(Block):
     strict: Flag = _key(False, "Treat warnings about the config as errors.")
     recompute_activations: Flag = _key(False, "Checkpoint the activations of each of the model's blocks.")
@@ -176,6 +186,7 @@ class Shardwise(Block):
     rank_agreement: Flag = _key(True, "Ranks agree before they communicate. Switch off only if they never diverge.")
     timeout_seconds: Annotated[float, Field(gt=0, le=1e9), AS_NUMBER] = _key(1800, "How long to wait for a rank.")
     trace: Trace | None = _key(None, "Record some steps with torch's profiler.")
+    peak_tflops: PositiveAmount | None = _key(None, "One rank's peak TFLOP/s. That of common GPUs is known.")
     background_save: Flag = _key(False, "Write checkpoints while training goes on.")
     keep_last_checkpoints: PositiveCount | None = _key(None, "After a save, delete all but this many checkpoints.")
 
@@ -189,7 +200,7 @@ class Config(Block):
     gradient_clipping: AmountOrInfinity = _key(1.0, "The limit of the gradients' global L2 norm. 0 is no limit.")
     dataloader_drop_last: Flag = _key(False, "Drop the last, short batch of `training_data`.")
     communication_data_type: DtypeName | None = _key(None, "The dtype that gradients travel in. By default their own.")
-    steps_per_print: AmountOrInfinity | None = _key(None, "Print the rate, loss scale and skipped steps this often.")
+    steps_per_print: AmountOrInfinity | None = _key(None, "Print the rate, loss scale and speed this often.")
     wall_clock_breakdown: Flag = _key(False, "Print where each step's time goes.")
     optimizer: NamedWithParams | None = _key(None, "Used unless `initialize` is given an optimizer.")
     scheduler: NamedWithParams | None = _key(None, "Used unless `initialize` is given a scheduler.")
@@ -206,6 +217,7 @@ class Config(Block):
     tensorboard: FileMonitor = _key(FileMonitor(), "TensorBoard event files. Needs `shardwise[tensorboard]`.")
     csv_monitor: FileMonitor = _key(FileMonitor(), "One CSV file for each quantity.")
     wandb: Wandb = _key(Wandb(), "Weights & Biases. Needs `shardwise[wandb]`.")
+    flops_profiler: FlopsProfiler = _key(FlopsProfiler(), "FLOPs by module.")
     checkpoint: Checkpoint = _key(Checkpoint(), "Saving and loading.")
     shardwise: Shardwise = _key(Shardwise(), "Our own options. DeepSpeed ignores the block.")
 

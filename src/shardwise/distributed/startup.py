@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardwise.distributed.attempts import store_of_this_attempt
 from shardwise.distributed.discovery import adopt_launcher_variables, port_of_slurm_step
+from shardwise.distributed.interfaces import keep_gloo_off_loopback
 from shardwise.distributed.threads import let_workers_finish_at_exit
 from shardwise.errors import ConfigError
 
@@ -32,6 +33,7 @@ def init_distributed(
     """Start the default process group, unless there is one. Without a launcher this process is the only rank."""
     let_workers_finish_at_exit()
     if dist.is_initialized():
+        keep_gloo_off_loopback()
         return
     if dist_init_required is False:
         raise ConfigError("dist_init_required is False, but torch.distributed has not been started")
@@ -49,6 +51,7 @@ def init_distributed(
         store = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
         return
+    keep_gloo_off_loopback()
     if init_method is None:
         if "MASTER_ADDR" not in os.environ:
             raise ConfigError(

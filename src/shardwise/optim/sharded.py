@@ -17,7 +17,7 @@ from shardwise.optim.rows import ShardRow
 from shardwise.optim.schedules import set_rate
 from shardwise.optim.shards import OptimizerShards
 from shardwise.optim.window import StepStatistics, Window, gather_statistics
-from shardwise.optim.wrapper import OptimizerWrapper
+from shardwise.optim.zero_calls import ZeroCalls
 from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.sharding.model import ShardedModel
@@ -28,7 +28,7 @@ STEP, FLUSH = "step", "flush"
 _NAMES_SHOWN = 5
 
 
-class ShardedOptimizer(OptimizerWrapper):
+class ShardedOptimizer(ZeroCalls):
     """It shares its groups and state with the script's optimizer, whose `step` and `zero_grad` become this one's."""
 
     def __init__(
