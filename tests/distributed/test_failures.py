@@ -93,9 +93,8 @@ def _loading_data_slowly(logged):
 
 
 def _slow_rank(logged):
-    engine, reports = engine_for(seeded(Mlp), config_for(2)), []
+    engine, reports = engine_for(seeded(Mlp), config_for(2, shardwise={"stall_report_seconds": 1})), []
     train_step(engine, plain_loss, 0)
-    engine._sharded.groups.stalls.report_after = 1
     stalls.logger.warning = lambda *args: (reports.append(args[0] % args[1:]), logged.touch())
     loss = plain_loss(engine, dist.get_rank(), 1)
     if dist.get_rank() == 0:

@@ -1,7 +1,9 @@
 """What becomes of a job when one of its ranks ends first."""
 
+import signal
+
 import pytest
-from commands import shardwise
+from commands import Command, shardwise
 
 SCRIPT = """
 import sys, torch, torch.distributed as dist, shardwise
@@ -35,3 +37,12 @@ def test_a_rank_that_ends_stays_for_reads_and_for_nothing_else(tmp_path, first, 
     (tmp_path / "train.py").write_text(SCRIPT.format(first=first, other=other))
     found, output = shardwise(tmp_path, "run", "--nproc", 2, "train.py")
     assert found == status and text in output, output
+
+
+def test_the_launcher_passes_sigusr1_on_to_its_ranks(tmp_path):
+    script = "import os, signal, time\nsignal.signal(signal.SIGUSR1, lambda *_: os._exit(0))\nos.write(1, b'ready')\n"
+    (tmp_path / "train.py").write_text(script + "time.sleep(100)\nos._exit(1)\n")
+    with Command(tmp_path, "run", "train.py") as job:
+        job.wait_for("ready")
+        job.process.send_signal(signal.SIGUSR1)
+        assert job.wait(60) == 0, job.output

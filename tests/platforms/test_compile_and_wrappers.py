@@ -142,6 +142,9 @@ def _reassigning(loop):
     loop.train([1])
     block.forward = lambda x: 2 * original(x)
     loop.train([2])
+    for _ in range(600):  # as frameworks redirect a forward for one call
+        kept, block.forward = block.forward, print
+        block.forward = kept
     block.forward = original
     loop.train([3])
     del block.forward

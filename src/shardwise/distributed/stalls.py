@@ -45,7 +45,7 @@ class Stalls:
     def report_if_due(self) -> None:
         """Once for each wait, and only on the first of the ranks that wait."""
         since = self._since
-        if self._channel and since not in (None, self._reported) and time.monotonic() - since >= self.report_after:  # type: ignore[operator]
+        if self._channel and since and since != self._reported and time.monotonic() - since >= self.report_after:
             self._reported, stacks = since, self._stacks()
             if self._since == since and all(stacks[peer] for peer in range(self._channel.index)):
                 logger.warning("ranks have waited %g s for others.\n%s", self.report_after, self._describe(stacks))

@@ -103,7 +103,7 @@ class Streams:
 
     def allocating(self) -> AbstractContextManager[object]:
         """Around the allocation of what may outlive the transfer that is being queued."""
-        return self._module.stream(self._compute) if self._compute else contextlib.nullcontext()  # type: ignore[no-any-return]
+        return self._module.stream(self._compute) if self._compute else contextlib.nullcontext()
 
     def hold(self, tensor: torch.Tensor) -> None:
         """Keep it until the transfer that is being queued, if any, has ended."""

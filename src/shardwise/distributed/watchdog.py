@@ -90,7 +90,7 @@ class Watchdog:
                 if self._stand_in(number, patience):
                     self._asked.pop(number)
             if self.later and now >= self.later[0]:
-                self.later, action = None, self.later[1]
+                action, self.later = self.later[1], None
                 action()
             self._stalls.report_if_due()
 

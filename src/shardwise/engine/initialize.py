@@ -119,6 +119,7 @@ def initialize(
     trained = trained_parameters(inner, model) if inner else set()
     scheduler = choose_scheduler(lr_scheduler, inner, settings)
     groups = ProcessGroups(data_ranks, device, timedelta(seconds=settings.shardwise.timeout_seconds))
+    groups.stalls.report_after = settings.shardwise.stall_report_seconds
     offload = OffloadPlan(zero, groups.streams)
     specs = specs_for(model, trained, mesh, zero, precision, compute.kept_in_fp32, offload)
     plans = plan_units(platform.describe(specs, trained), zero)

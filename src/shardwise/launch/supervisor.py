@@ -36,6 +36,7 @@ class Supervisor:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
             stops.append(signal.SIGHUP)
         self._handlers = {number: signal.signal(number, self._stop) for number in stops}
+        self._handlers[signal.SIGUSR1] = signal.signal(signal.SIGUSR1, self._pass_on)
         threading.Thread(target=self._watch, daemon=True).start()
         return self
 
@@ -81,6 +82,12 @@ class Supervisor:
         ranks, living = started(self._endings), self._living()
         endings = {pid: Ending.read(self._endings, pid) for pid in ranks}
         return any(ending.status != 0 if ending else pid not in living for pid, ending in endings.items())
+
+    def _pass_on(self, number: int, _: FrameType | None) -> None:
+        """To the ranks alone: it would end their data loaders' workers."""
+        for pid in self._living():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def _stop(self, number: int, _: FrameType | None) -> None:
         if self._signalled_at is not None:

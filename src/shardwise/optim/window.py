@@ -26,6 +26,8 @@ class Window:
     from_other_engine: bool = False
     """Holds gradients from another engine's backward."""
     discards: int = 0
+    request: int = 0
+    """What this rank wants done after the update, in a number of the engine's choice."""
 
     def add_loss(self, loss: torch.Tensor, share: float) -> None:
         loss = loss.detach().float().reshape(()) * share
@@ -49,6 +51,8 @@ class StepStatistics:
     """Those of a rank that still has data."""
     ranks_agree: bool
     """On their optimizers' groups and options, and on which parameters have gradients."""
+    request: int
+    """The highest of any rank."""
 
 
 def gather_statistics(
@@ -66,9 +70,9 @@ def gather_statistics(
     loss_sum = torch.zeros_like(sum_of_squares) if window.loss_sum is None else window.loss_sum.to(sum_of_squares)
     measured = torch.stack([sum_of_squares, loss_sum]).tolist()  # a step's only wait for the device
     counts = [window.share, window.weighted, window.unweighted, window.unscaled, window.discards, joined]
-    counts += [window.loss_sum is not None, options, membership, digest(rates)]
+    counts += [window.loss_sum is not None, window.request, options, membership, digest(rates)]
     table = coordinator.share(torch.tensor([*measured, *counts], dtype=torch.float64, device="cpu")).T.tolist()
-    squares, losses, shares, weighted, unweighted, unscaled, discards, have_joined, has_loss = table[:-3]
+    squares, losses, shares, weighted, unweighted, unscaled, discards, have_joined, has_loss, requests = table[:-3]
     option_prints, membership_prints, rate_prints = table[-3:]
     if len(set(discards)) > 1:
         dropped = describe_by_rank([f"{count:g} time(s)" for count in discards], "dropped them")
@@ -100,6 +104,7 @@ def gather_statistics(
         ranks_with_bad_loss=[rank for rank, loss in enumerate(losses) if not math.isfinite(loss)],
         rates=all_rates[leader],
         ranks_agree=agree,
+        request=int(max(requests)),
     )
 
 

@@ -52,7 +52,7 @@ class Platform(Protocol):
         """Called from inside autograd, which is how we learn of a bare `loss.backward()`."""
 
     def recover(self) -> None:
-        """Clean up after a backward that the user started and that raised."""
+        """Clean up after a backward that the user started and that raised, or a `forward` that was assigned."""
 
     def wrap(self, module: nn.Module, method: str, around: Around) -> None: ...
 

@@ -18,6 +18,8 @@ class WrappedMethod:
 
     def __init__(self, module: object, name: str, around: Around) -> None:
         self._inner = getattr(module, name)
+        while isinstance(self._inner, WrappedMethod) and self._inner._around is None:  # or they would pile up
+            self._inner = self._inner._inner
         functools.update_wrapper(self, self._inner, updated=())
         self._attributes = vars(module)
         self._name = name
@@ -39,11 +41,11 @@ class WrappedMethod:
         finally:
             internals.set_compiler(compiler)
 
-    def renewed(self, module: object) -> "WrappedMethod":
-        """The same around what the module now has under that name, in which this one is left without effect."""
+    def retire(self) -> Around:
+        """Leave it without effect, for whoever still holds it. Returns what it ran."""
         around, self._around = self._around, None
         assert around
-        return WrappedMethod(module, self._name, around)
+        return around
 
     def remove(self) -> None:
         self._around = None  # someone may have wrapped this in turn
@@ -95,7 +97,8 @@ class Wrappers:
         """Wrap any `forward` again that has been assigned since."""
         for module, chain in self._forwards.items():
             if module.forward is not chain[-1] and not _leads_to(module.forward, chain[-1]):
-                chain[:] = [wrapper.renewed(module) for wrapper in chain]
+                arounds = [wrapper.retire() for wrapper in chain]
+                chain[:] = [WrappedMethod(module, "forward", around) for around in arounds]
 
     def remove(self) -> None:
         self._forwards.clear()

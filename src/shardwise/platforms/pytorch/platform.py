@@ -134,7 +134,6 @@ class TorchPlatform:
             self.backward_is_running()
         elif not scheduler.in_forward:
             self.recover()
-            self.wrappers.mend()
         with lock, internals.without_dispatch_modes():
             visit = scheduler.before_forward(unit, recomputing=recomputing)
         try:
@@ -178,6 +177,8 @@ class TorchPlatform:
     def recover(self) -> None:
         if self._backward_open:
             self._end_backward(failed=True)
+        if not self._model.scheduler.in_forward:
+            self.wrappers.mend()
 
     def _parameter(self, name: str, tensor: nn.Parameter, spec: ParameterSpec, *, trainable: bool) -> ShardedParameter:
         return ShardedParameter(name, tensor, spec, trainable=trainable)

@@ -63,7 +63,7 @@ class _Packer:
             base = base_of(tensor)
             owner = tensor if base is None else base
             parameter = sharded_parameter(owner) or (None if owner.requires_grad else self._parameter_at(tensor))
-            saved = parameter and _pack(tensor, parameter)
+            saved = _pack(tensor, parameter)
         if saved:
             return saved
         if self._outer:
