@@ -160,14 +160,15 @@ def test_stage_3_neither_loads_nor_writes_the_model_whole(tmp_path, files):
 
 
 @pytest.mark.parametrize("kind", ["pickled", "mixtral", "neox"])
-def test_weights_that_cannot_be_read_by_name_go_through_transformers(tmp_path, files, kind):
+def test_weights_that_transformers_would_convert_are_not_loaded_whole(tmp_path, files, kind):
     model = tmp_path / kind
     if kind == "pickled":
         shutil.copytree(files / "gpt2", model, ignore=shutil.ignore_patterns("*.safetensors"))
         torch.save(load(files / "gpt2").state_dict(), model / "pytorch_model.bin")
     else:
         save_pretrained(model, kind)
-    steps = finetune(tmp_path, model, files / "train.txt", SGD | stage(3), nproc=2, batch_size=4)
+    flags = {"nproc": 2, "batch_size": 4, "never_whole": True}
+    steps = finetune(tmp_path, model, files / "train.txt", SGD | stage(3), **flags)
     plain = load(model)
     train_plainly(plain, steps)
     assert_same_weights(load(tmp_path / "out"), plain)
@@ -175,8 +176,9 @@ def test_weights_that_cannot_be_read_by_name_go_through_transformers(tmp_path, f
 
 def test_a_head_of_another_size_is_replaced_and_a_decoder_can_classify(tmp_path, files):
     (tmp_path / "two.jsonl").write_text('{"text": "w1 w2", "label": 10}\n{"text": "w2", "label": 9}\n')
-    for model in ("classifier", "gpt2"):
-        finetune(tmp_path, files / model, tmp_path / "two.jsonl", SGD, output=model)
+    for model, number in (("classifier", 0), ("classifier", 3), ("gpt2", 0)):
+        flags = {"output": model, "overwrite": True, "never_whole": number == 3}
+        finetune(tmp_path, files / model, tmp_path / "two.jsonl", SGD | stage(number), **flags)
         assert load(tmp_path / model, transformers.AutoModelForSequenceClassification).config.id2label == {
             0: "9",
             1: "10",

@@ -34,17 +34,17 @@ def _paths(given):
     return tuple(map(str, given if isinstance(given, list) else [given]))
 
 
-def finetune(*args, signal_at=None, **flags):
+def finetune(*args, signal_at=None, never_whole=False, **flags):
     """Returns the training examples of each step, over all ranks."""
     job = job_for(*args, **flags)
     steps = {}
-    for seen in run_ranks(job.nproc, _work, job, signal_at):
+    for seen in run_ranks(job.nproc, _work, job, signal_at, never_whole):
         for step, examples in seen:
             steps.setdefault(step, []).extend(examples)
     return [examples for _, examples in sorted(steps.items())]
 
 
-def _work(job, signal_at):
+def _work(job, signal_at, never_whole=False):
     """`signal_at` is a step, and whether the model is training. Only the last rank gets the signal."""
     seen, score = [], worker.Loop._score
 
@@ -57,6 +57,8 @@ def _work(job, signal_at):
         return score(loop, store, share)
 
     worker.Loop._score = watched
+    if never_whole:
+        transformers.PreTrainedModel.from_pretrained = None
     assert worker.work(job) == (signal_at is None)
     return seen
 

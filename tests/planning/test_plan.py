@@ -55,7 +55,7 @@ def _plan_and_run(folder, cases):
         return swap(self, outgoing, incoming)
 
     PeerTransport._swap = counting
-    job = Job(outline_of_pretrained(folder), dist.get_world_size(), 8, 8)
+    job = Job(outline_of_pretrained(folder), dist.get_world_size(), 8, 8, "cpu")
     for zero, settings in cases:
         zero = {"stage3_param_persistence_threshold": 100, **zero}
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **ADAM, **settings}
@@ -135,7 +135,7 @@ def test_the_papers_figures_and_the_order_of_recommendations():
     assert [round(plain[stage].device_state / 1e9, 1) for stage in range(3)] == [120, 31.4, 16.6]
     assert plain[3].device_state == pytest.approx(14 * 7.5e9 / 64, rel=0.01)  # masters serve as the weights' shards
     on_disk = next(c for c in choices if c.offload == ("nvme", "nvme") and not c.mesh)
-    assert on_disk.estimate.disk == pytest.approx(14 * 7.5e9 / 64, rel=0.01)
+    assert on_disk.estimate.disk == pytest.approx(16 * 7.5e9 / 64, rel=0.01)  # a GPU is served from a half shard
     assert on_disk.config["zero_optimization"]["offload_param"] == {"device": "nvme", "nvme_path": "/disk"}
 
     def recommended(memory, host=1e12):
@@ -155,7 +155,7 @@ def test_the_command_plans_1024_ranks_and_writes_a_config_that_check_accepts(tmp
     arguments = ["--params", "7B", "--ranks", 1024, "--memory", "40GiB", "--config", "in.json", "--write", "out.json"]
     status, output = run(tmp_path, "plan", *arguments)
     assert status == 0 and "micro-batch of 1 x 2,048 tokens" in output
-    assert "Recommended: stage 3, mesh hpz 8, offload none." in output
+    assert "Recommended: stage 3, mesh hpz 8, offload none, activations kept." in output
     written = given | {"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": 1}
     written["zero_optimization"] = {"stage": 3, "zero_hpz_partition_size": 8}
     assert json.loads((tmp_path / "out.json").read_text()) == written

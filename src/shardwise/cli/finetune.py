@@ -37,7 +37,7 @@ def command(
     model: Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")],
     data: Annotated[list[str], typer.Option(help="A file, a pattern, a saved data set or one on the Hub. Repeatable.")],
     output: Annotated[Path | None, typer.Option(help="The folder for the model, metrics.json and checkpoints.")] = None,
-    config: Annotated[str | None, typer.Option(help="A DeepSpeed config. Default: stage 2 with AdamW.")] = None,
+    config: Annotated[str | None, typer.Option(help="A DeepSpeed config. Default: one that fits here.")] = None,
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks here. Default: one a GPU, or 1.")] = None,
     eval_data: Annotated[list[str] | None, _data("Held-out examples of the same kind. Repeatable.")] = None,
     eval_share: Annotated[float | None, _data("Hold out this share of --data, such as 0.05.")] = None,

@@ -1,5 +1,6 @@
-"""Find a model's tensors in safetensors files, without reading them until they are needed."""
+"""Find a model's tensors in safetensors files or transformers' pickles, without reading them until they are needed."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from shardwise.construction.conversions import Source, converted
 from shardwise.errors import ConfigError
 
 _OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -19,18 +21,24 @@ class WeightFiles:
     """A tensor that is missing from them is an error, unless it is new for each task."""
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module) -> None:
-        stored = {key: (file, shape) for file in _files(Path(path)) for key, shape in _shapes(file)}
-        prefix = getattr(model, "base_model_prefix", "")
-        self._sources: dict[int, tuple[Path, str]] = {}
+        stored = {key: source for file in _files(Path(path)) for key, source in _sources_in(file).items()}
+        by_name, prefix = converted(model, stored), getattr(model, "base_model_prefix", "")
+        self._sources: dict[int, Source] = {}
+        self.resized: list[str] = []
+        """Those of a new head that the files have in another shape. They are among `missing`."""
         state = {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
         for name, tensor in state.items():
-            key = next((key for key in _spellings(name, prefix) if key in stored), None)
-            if key is None:
+            source = by_name.get(name) or next((stored[key] for key in _spellings(name, prefix) if key in stored), None)
+            if source is None:
                 continue
-            file, shape = stored[key]
-            if shape != list(tensor.shape):
-                raise ConfigError(f"{name} has shape {list(tensor.shape)} in the model, but {shape} in {file}")
-            self._sources.setdefault(id(tensor), (file, key))
+            if source.shape == tuple(tensor.shape):
+                self._sources.setdefault(id(tensor), source)
+            elif _may_be_new(name, model, prefix) and "pooler" not in name.split("."):
+                self.resized.append(name)
+            else:
+                raise ConfigError(
+                    f"{name} has shape {list(tensor.shape)} in the model, but {list(source.shape)} in {source.place}"
+                )
         self.missing = [name for name, tensor in state.items() if tensor not in self]
         needed = [name for name in self.missing if not _may_be_new(name, model, prefix)]
         if needed:
@@ -41,10 +49,7 @@ class WeightFiles:
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """Mapped, not copied: only the pages that are touched are read, and they go when the result does."""
-        file, key = self._sources[id(tensor)]
-        with safe_open(file, "pt") as content:
-            value: torch.Tensor = content.get_tensor(key)
-        return value
+        return self._sources[id(tensor)].read()
 
 
 def _may_be_new(name: str, model: Any, prefix: str) -> bool:
@@ -59,27 +64,53 @@ def _may_be_new(name: str, model: Any, prefix: str) -> bool:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    index, single = path / "model.safetensors.index.json", path / "model.safetensors"
-    if single.exists():
-        return [single]
-    if index.exists():
-        try:
-            return [
-                path / Path(name).name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            ]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise ConfigError(f"{index} is not a safetensors index") from None
-    if files := sorted(path.glob("*.safetensors")):
+    if files := _listed(path / "model.safetensors") or sorted(path.glob("*.safetensors")):
         return files
-    raise ConfigError(f"{path} holds no safetensors files")
+    if files := _listed(path / "pytorch_model.bin"):
+        return files
+    raise ConfigError(f"{path} holds no safetensors files, and no pytorch_model.bin")
 
 
-def _shapes(file: Path) -> list[tuple[str, list[int]]]:
+def _listed(single: Path) -> list[Path]:
+    """That file, or else those that its index names."""
+    index = single.with_name(f"{single.name}.index.json")
+    if single.exists() or not index.exists():
+        return [single] * single.exists()
     try:
-        with safe_open(file, "pt") as content:
-            return [(key, content.get_slice(key).get_shape()) for key in content.keys()]  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"cannot read weights from {file}: {error}") from None
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return [single.with_name(Path(name).name) for name in names]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ConfigError(f"{index} is not a {single.suffix[1:]} index") from None
+
+
+def _sources_in(file: Path) -> dict[str, Source]:
+    if file.suffix == ".bin":
+        shapes = {key: tuple(tensor.shape) for key, tensor in _unpickled(file).items()}
+    else:
+        try:
+            with safe_open(file, "pt") as content:
+                shapes = {key: tuple(content.get_slice(key).get_shape()) for key in content.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"cannot read weights from {file}: {error}") from None
+    return {key: Source(str(file), shape, functools.partial(_read, file, key)) for key, shape in shapes.items()}
+
+
+def _read(file: Path, key: str) -> torch.Tensor:
+    if file.suffix == ".bin":
+        return _unpickled(file)[key].detach().contiguous()
+    with safe_open(file, "pt") as content:
+        value: torch.Tensor = content.get_tensor(key)
+    return value
+
+
+def _unpickled(file: Path) -> dict[str, torch.Tensor]:
+    """Mapped, and with none of its code run."""
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        return {str(key): value for key, value in content.items() if torch.is_tensor(value)}
+    except Exception as error:  # a damaged pickle can raise anything
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"cannot map the weights in {file}: {cause}") from None
 
 
 def _spellings(name: str, prefix: str) -> Iterator[str]:

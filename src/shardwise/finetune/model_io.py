@@ -10,6 +10,7 @@ import transformers
 
 from shardwise.checkpoint.export import write_model
 from shardwise.checkpoint.tensor_files import Pending
+from shardwise.config.validation import review_config
 from shardwise.construction.weight_files import WeightFiles
 from shardwise.engine.engine import Engine
 from shardwise.engine.initialize import initialize
@@ -31,14 +32,15 @@ def start_engine(job: Job) -> Engine:
 def open_model(job: Job) -> tuple[Any, WeightFiles | None]:
     """The model on the meta device and the files that hold its values, or else the model whole."""
     config = transformers.AutoConfig.from_pretrained(job.model_files)
-    if job.new_head:  # the config already names the classifier, which would say that the files hold its head
+    # The config already names the classifier, which would say that the files hold its head.
+    if job.new_head or (job.classes and _shards_weights(job)):
         config.architectures = None
     torch.manual_seed(job.options.seed)
     model = empty_model(config, job.classes)
     try:
         files = WeightFiles(job.weights, model)
-        if files.missing and not job.new_head:  # the files may have it under a name that only transformers knows
-            raise ConfigError(f"{job.weights} has no tensor named {files.missing[0]}")
+        if not job.new_head and (absent := [name for name in files.missing if name not in files.resized]):
+            raise ConfigError(f"{job.weights} has no tensor named {absent[0]}")
     except ConfigError as error:
         if dist.get_rank() == 0:
             logger.warning("each rank loads the whole model before sharding it, because %s", error)
@@ -46,8 +48,12 @@ def open_model(job: Job) -> tuple[Any, WeightFiles | None]:
     return model, files
 
 
+def _shards_weights(job: Job) -> bool:
+    return review_config(job.config).config.zero_optimization.stage == 3
+
+
 def _load_whole(job: Job, config: Any) -> Any:
-    """transformers renames and joins tensors, reads pickles, and replaces a head of another size."""
+    """transformers reads pickles too old to map, and replaces a head of another size."""
     try:
         model, report = model_class(job.classes).from_pretrained(
             job.weights, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True

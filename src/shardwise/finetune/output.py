@@ -10,6 +10,7 @@ from typing import Any
 from shardwise.errors import ConfigError
 
 PLOT = "losses.png"
+PLANNED_CONFIG = "planned_config.json"
 _METRICS = "metrics.json"
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "pytorch_model*.bin*")
 _CONFIGS = ("config.json", "adapter_config.json")

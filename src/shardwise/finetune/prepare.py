@@ -1,7 +1,9 @@
 """Everything that can be checked before a rank starts, quickest first."""
 
+import json
 import logging
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +17,7 @@ from shardwise.finetune.data.store import Store
 from shardwise.finetune.data.tokens import TokenStore
 from shardwise.finetune.job import EXAMPLES_PER_STEP, PRECISIONS, SCHEDULE, Job, Options
 from shardwise.finetune.libraries import check_installed
-from shardwise.finetune.output import Output
+from shardwise.finetune.output import PLANNED_CONFIG, Output
 
 if TYPE_CHECKING:
     from shardwise.finetune.pretrained import Pretrained
@@ -92,6 +94,7 @@ def prepare(options: Options, scratch: Path) -> Job:
     examples = prepare_examples(options, scratch)
 
     from shardwise.finetune.config_completion import settle  # these import torch
+    from shardwise.finetune.fitting import fit, longest_example
     from shardwise.launch.torchrun import rank_count
 
     model, nproc = examples.model, rank_count(options.nproc)
@@ -111,6 +114,15 @@ def prepare(options: Options, scratch: Path) -> Job:
     (weights, weights_digest), model_files = model.fetch_weights(), scratch / "model"
     saved_dtype = _saved_dtype(options, examples)
     model.save_all_but_weights(model_files, saved_dtype)
+    notes, planned = list(examples.notes), options.output / PLANNED_CONFIG
+    if options.config is None:
+        stores = [store for store in (examples.train, examples.evaluation) if store]
+        length = max(longest_example(store, examples.max_length) for store in stores)
+        config, chosen = fit(config, options, model.outline, nproc, length)
+        (model_files / PLANNED_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        notes += [chosen, f"the output will hold this config as {PLANNED_CONFIG}"]
+    elif os.path.realpath(options.config) == os.path.realpath(planned):  # it would go with the run that is replaced
+        shutil.copy(planned, model_files)
     job = Job(
         options=options,
         nproc=nproc,
@@ -137,7 +149,7 @@ def prepare(options: Options, scratch: Path) -> Job:
     if options.resume and not saved:
         logger.warning("%s has no checkpoint, so this run starts from the beginning", options.output)
     summary = f"{examples.task}: {plan.steps} steps of {plan.examples_per_step} examples on {ranks} rank(s)"
-    print(*examples.notes, summary, sep="\n", flush=True)
+    print(*notes, summary, sep="\n", flush=True)
     return job
 
 

@@ -68,6 +68,7 @@ def _require_one_job(job: Job) -> None:
     own = job.facts | {
         "the number of ranks": job.nproc,
         "the number of steps": job.plan,
+        "the planned config (give --config)": options.config is None and job.config,
         "the held-out data": job.evaluation and job.evaluation.digest,
         "when to evaluate or save": (options.eval_every, options.save_every),
         "--packing or --merge": (options.packing, options.merge, job.saved_dtype),

@@ -1,4 +1,4 @@
-"""A rough estimate of what a decoder's activations take on one rank, and of what moving them costs."""
+"""An estimate of what a decoder's activations take on one rank, and of what moving them costs."""
 
 from collections import Counter
 
@@ -12,32 +12,44 @@ from shardwise.planning.models import Outline
 from shardwise.precision.policy import Precision
 
 _BYTES_A_LOGIT = 12
+_BYTES_A_TILED_LOGIT = 8
 
 
 def activation_bytes(
     outline: Outline, length: int, ranks_per_node: int, config: Config, precision: Precision, batch: BatchSizes
 ) -> Counter[str]:
-    """On the device as "activations", on the "host", and for one update "traffic", "between nodes" and "offload"."""
+    """On the device as "activations", on the "host", and for one update "traffic", "between nodes" and "offload".
+
+    Of the activations, "kept" last from forward to backward. The "head" and a "running" layer never meet.
+    """
     if not outline.layers:
         return Counter()
     own, members = config.shardwise, config.sequence_parallel_size
     itemsize = (precision.autocast or precision.compute or torch.float32).itemsize
     tokens, in_mlp, in_head = _tokens(outline, length, config, batch.micro)
     inputs, mlp = tokens * outline.hidden * itemsize, in_mlp * 4 * outline.inner * itemsize
-    layer = 13 * inputs + (0 if own.tiled_mlp else mlp)
+    # A norm keeps its input in fp32, its output, and what its weight's gradient needs.
+    norm = tokens * outline.hidden * (4 + itemsize * (2 if outline.method == "full" else 1))
+    layer = 2 * norm + tokens * outline.attention_width * itemsize + (0 if own.tiled_mlp else mlp)
     kept = outline.layers * (inputs if own.recompute_activations else layer)
     offloads_inputs = own.recompute_activations and config.activation_checkpointing.cpu_checkpointing
     offloaded = kept if own.offload_activations or offloads_inputs else 0
-    running = (layer if own.recompute_activations or offloaded else 0) + (mlp if own.tiled_mlp else 0)
-    head = in_head * outline.vocabulary * _BYTES_A_LOGIT
-    head += 4 * outline.vocabulary * outline.hidden * _tiles_loss(config)  # its gradient adds up in fp32
-    embedded = members * inputs * (members > 1)
+    running = layer if own.recompute_activations else layer // 2 if offloaded else 0
+    running += (mlp if own.tiled_mlp else 0) + mlp // 2 + inputs  # with the gradients that pass through it
+    head = 0 if own.offload_activations else norm
+    head += in_head * outline.vocabulary * (_BYTES_A_TILED_LOGIT if _tiles_loss(config) else _BYTES_A_LOGIT)
+    if _tiles_loss(config) and outline.method == "full":
+        head += 4 * outline.vocabulary * outline.hidden  # its gradient adds up in fp32
+    on_device = kept - offloaded + members * inputs * (members > 1)  # each rank embeds the whole sequence
 
     passes = (3 if own.recompute_activations else 2) * outline.layers * batch.accumulation
-    traded = passes * tokens * (outline.attention or 4 * outline.hidden) * itemsize
+    traded = passes * tokens * outline.attention_width * itemsize
     return Counter(
         {
-            "activations": kept - offloaded + running + head + embedded,
+            "activations": on_device + max(running, head),
+            "kept": on_device,
+            "running": running,
+            "head": head,
             "host": offloaded,
             "offload": 2 * offloaded * batch.accumulation,
             "traffic": traded * (members - 1) // members,
@@ -51,15 +63,15 @@ def activation_assumptions(outline: Outline, length: int, config: Config, micro:
         return "Activations are left out: the model's config gives no hidden size or number of layers."
     own, (tokens, in_mlp, in_head) = config.shardwise, _tokens(outline, length, config, micro)
     kept = "one layer at a time, and each layer's input" if own.recompute_activations else "every layer"
-    logits = f", and {_BYTES_A_LOGIT} bytes for each of {outline.vocabulary:,} logits" if outline.vocabulary else ""
+    logits = f", and {outline.vocabulary:,} logits" if outline.vocabulary else ""
     remarks = {
         f"Each of {config.sequence_parallel_size} ranks has {tokens:,} of them.": config.sequence_parallel_size > 1,
         f"An MLP holds {in_mlp:,} at a time.": own.tiled_mlp,
         f"The head holds {in_head:,} at a time.": _tiles_loss(config) and outline.vocabulary,
     }
     return (
-        f"Activations are a rough estimate for a micro-batch of {micro} x {length:,} tokens through "
-        f"{outline.layers} layers: for each token, 13 x {outline.hidden:,} + 4 x {outline.inner:,} values in {kept}"
+        f"Activations are estimated for a micro-batch of {micro} x {length:,} tokens through "
+        f"{outline.layers} layers, {outline.hidden:,} wide, with MLPs of {outline.inner:,}. They count {kept}"
         f"{logits}. {''.join(f'{text} ' for text, applies in remarks.items() if applies)}"
         "Attention is assumed to keep no score matrix."
     )

@@ -1,12 +1,14 @@
 """The stages, meshes and offloads that a job could use, and the cheapest that fits."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardwise.config.auto import BATCH_KEYS, MICRO, TOTAL, Caller, auto_keys, fill_auto
 from shardwise.config.foreign import current_name
 from shardwise.config.reading import without_lines
+from shardwise.config.schema import Config
 from shardwise.config.validation import Review, review_config
 from shardwise.planning.estimate import Estimate, Job, estimate_for
 
@@ -28,6 +30,12 @@ class Choice:
     estimate: Estimate
     config: dict[str, Any]
     """As it would be written."""
+    savings: tuple[str, ...] = ()
+    """The keys under `shardwise` that it sets to save activations."""
+    sequence_parallel_size: int = 1
+    method: str = "full"
+    seconds: float = field(default=math.nan, compare=False)
+    """Of a step, once it has been searched for."""
 
     def fits(self, memory: int, host_memory: float) -> bool:
         return self.estimate.device <= USABLE_SHARE * memory and self.estimate.host <= host_memory
@@ -52,7 +60,17 @@ def starting_config(raw: Mapping[str, Any] | None, job: Job) -> tuple[dict[str, 
 
 
 def choices_for(job: Job, base: Mapping[str, Any], nvme_path: str | None) -> list[Choice]:
-    choices = []
+    """One for each layout, with the config's own batch and activations."""
+    return [
+        Choice(stage, mesh, offload, estimate_for(job, config), raw)
+        for stage, mesh, offload, raw, config in configured_layouts(job, base, nvme_path)
+    ]
+
+
+def configured_layouts(
+    job: Job, base: Mapping[str, Any], nvme_path: str | None
+) -> Iterator[tuple[int, dict[str, int], tuple[str, str], dict[str, Any], Config]]:
+    """Each stage, mesh and offload, with its config as written and as read."""
     for stage, mesh, offload in _layouts(job):
         zero = {"stage": stage, **mesh, **base["zero_optimization"]}
         for key, device in zip(_OFFLOAD_KEYS, offload, strict=True):
@@ -62,9 +80,7 @@ def choices_for(job: Job, base: Mapping[str, Any], nvme_path: str | None) -> lis
             if device == "nvme":
                 zero[key]["nvme_path"] = nvme_path or block.get("nvme_path") or "offload"
         raw = {**base, "zero_optimization": zero}
-        config = review_config(raw, _caller(job, raw)).config
-        choices.append(Choice(stage, mesh, offload, estimate_for(job, config), raw))
-    return choices
+        yield stage, mesh, offload, raw, review_config(raw, _caller(job, raw)).config
 
 
 def cheapest(choices: list[Choice], memory: int, host_memory: float) -> Choice | None:

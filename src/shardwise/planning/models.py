@@ -1,6 +1,9 @@
 """A model's shapes, on the meta device."""
 
-from dataclasses import dataclass
+import copy
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +12,8 @@ from torch import nn
 from shardwise.config.findings import printable
 from shardwise.engine.config_resolution import hidden_size
 from shardwise.errors import ConfigError
+
+_WEIGHTS_TO_A_SCALE = 64
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,37 @@ class Outline:
     longest_input: int | None = None
     attention: int = 0
     """The widths of a token's queries, keys, values and attention output together. 0 means 4 x `hidden`."""
+    method: str = "full"
+    """Or "LoRA", or "QLoRA"."""
 
     @property
     def parameters(self) -> int:
+        """As they are stored: two 4-bit weights count as one."""
         return sum(tensor.numel() for tensor in self.model.parameters())
+
+    @property
+    def attention_width(self) -> int:
+        return self.attention or 4 * self.hidden
+
+
+def with_adapters(outline: Outline, rank: int, *, four_bit: bool, targets: Collection[str] = ()) -> Outline:
+    """Frozen, with LoRA on the layers that `targets` names in full, or on all linear layers but the head."""
+    model = copy.deepcopy(outline.model).requires_grad_(False)
+
+    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
+        return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), dtype.is_floating_point)
+
+    layers: dict[str, Any] = dict(model.named_modules())
+    for name, layer in layers.items():
+        if "." not in name or not (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"):
+            continue
+        shape = layer.weight.shape
+        if name in targets or not targets:
+            layer.lora_A, layer.lora_B = (empty(rank, side) for side in shape)
+        if four_bit:
+            layer.weight = empty(math.ceil(shape.numel() / 2), dtype=torch.uint8)
+            layer.scales = empty(math.ceil(shape.numel() / _WEIGHTS_TO_A_SCALE), dtype=torch.int32)
+    return replace(outline, model=model, method="QLoRA" if four_bit else "LoRA")
 
 
 def outline_of_size(parameters: int) -> Outline:
@@ -66,6 +98,12 @@ def outline_of_pretrained(name: str) -> Outline:
         raise ConfigError(
             printable(f"cannot build the model {name}: {cause} Or give its size with --params.")
         ) from None
+    return outline_of_model(name, model)
+
+
+def outline_of_model(name: str, model: Any) -> Outline:
+    """Of a transformers model."""
+    config = model.config
     text = config.get_text_config()
     hidden = hidden_size(config) or 0
     layers = _count(text, "num_hidden_layers") + (_count(text, "num_decoder_layers", "decoder_layers"))
