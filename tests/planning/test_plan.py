@@ -145,7 +145,7 @@ def test_the_papers_figures_and_the_order_of_recommendations():
     assert recommended(80e9) == (1, 8, "none")
     assert recommended(20e9) == (3, 8, "none")
     tight = 0.99 * plain[3].device / 0.9
-    assert (recommended(tight), recommended(tight, host=0.5e9)) == ((3, None, "cpu"), (3, None, "nvme"))
+    assert (recommended(tight), recommended(tight, host=0.5e9)) == ((3, 8, "cpu"), (3, 8, "nvme"))
     assert recommended(1e6) is None
 
 
@@ -155,9 +155,9 @@ def test_the_command_plans_1024_ranks_and_writes_a_config_that_check_accepts(tmp
     arguments = ["--params", "7B", "--ranks", 1024, "--memory", "40GiB", "--config", "in.json", "--write", "out.json"]
     status, output = run(tmp_path, "plan", *arguments)
     assert status == 0 and "micro-batch of 1 x 2,048 tokens" in output
-    assert "Recommended: stage 3, mesh hpz 8, offload none, activations kept." in output
+    assert "Recommended: stage 1, mesh mics 8, offload none, activations kept." in output
     written = given | {"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": 1}
-    written["zero_optimization"] = {"stage": 3, "zero_hpz_partition_size": 8}
+    written["zero_optimization"] = {"stage": 1, "mics_shard_size": 8}
     assert json.loads((tmp_path / "out.json").read_text()) == written
     assert run(tmp_path, "check", "out.json", "--strict", "--world-size", 1024)[0] == 0
     status, output = run(tmp_path, "plan", *arguments, "--ranks", 8)
