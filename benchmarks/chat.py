@@ -23,6 +23,8 @@ import torch
 import transformers
 from measure import on_ranks, report
 
+from shardwise.finetune.lora.bitsandbytes import import_offline
+
 RANKS, SEED, RATE, LORA_RANK, HELD_OUT = 2, 42, 5e-4, 16, 16
 LEAST_SPEED_UP, LARGEST_LOSS_GAP = 1.3, 0.02
 
@@ -156,6 +158,8 @@ def main() -> None:
     parser.add_argument("--rank", choices=ways, help=argparse.SUPPRESS)
     parser.add_argument("--output", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    import_offline()  # PEFT would import it later, and let it download a kernel
+    transformers.logging.disable_progress_bar()
     if options.rank:
         report(on_trl(options))
         return

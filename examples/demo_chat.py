@@ -27,6 +27,9 @@ def write(folder: Path) -> None:
 
 
 def ask(adapter: Path) -> None:
+    from shardwise.finetune.lora.bitsandbytes import import_offline
+
+    import_offline()  # PEFT would import bitsandbytes, and let it download a kernel
     import peft
     import torch
     import transformers
