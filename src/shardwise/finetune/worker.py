@@ -22,6 +22,7 @@ from shardwise.finetune.lora.loading import start_adapted_engine
 from shardwise.finetune.lora.saving import write_adapter, write_merged
 from shardwise.finetune.model_io import start_engine, write_weights
 from shardwise.finetune.output import replace_folder
+from shardwise.finetune.packed_attention import attend_by_document
 from shardwise.finetune.packing_check import check_packing
 from shardwise.finetune.pretrained import empty_model, padding_side
 from shardwise.finetune.tasks import Classification, LanguageModelling
@@ -45,6 +46,8 @@ def work(job: Job) -> bool:
     )
     if job.options.packing:
         check_packing(engine, tokenizer.vocab_size, job.max_length)
+        if engine.device.type == "cpu" and engine.sequence_group.size == 1:
+            attend_by_document()
     loop = Loop(job, engine, task, stop, partial(_write_model, job, write))
     # Until here there was nothing to save. A handler only takes note, since it may run in the middle of a collective.
     for number in (signal.SIGINT, signal.SIGTERM):
