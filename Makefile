@@ -20,10 +20,11 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
 demo: env
-	$(BIN)/python examples/demo_data.py build/demo
-	$(BIN)/shardwise finetune --model distilbert/distilgpt2 --config examples/demo_config.json --nproc $(RANKS) \
+	$(BIN)/python examples/demo_chat.py write build/demo
+	$(BIN)/shardwise finetune --model HuggingFaceTB/SmolLM2-135M-Instruct --lora --packing --nproc $(RANKS) \
 		--data build/demo/train.jsonl --eval-data build/demo/held_out.jsonl \
-		--batch-size 4 --lr 1e-4 --output build/demo/model --overwrite
+		--batch-size 2 --max-steps 24 --lr 1e-3 --output build/demo/adapter --overwrite
+	$(BIN)/python examples/demo_chat.py ask build/demo/adapter
 
 # These start whole jobs, and would take `make test` past ten minutes.
 COMMAND_TESTS := tests/cli tests/faults tests/finetune tests/integrations tests/launch
