@@ -56,8 +56,8 @@ def update_bandwidth(size: int, repeats: int) -> str:
     updating = UPDATE_BYTES * 16 * size / seconds_for(update, repeats)
     kernels = kernels_for(device, frozenset([torch.float32])).__name__.rpartition(".")[2]
     return (
-        f"The update, on the `{kernels}` kernels, moves {updating / 1e9:.0f} GB/s: {updating / copying:.2f} of a copy's "
-        f"{copying / 1e9:.0f} GB/s. The goal is {BANDWIDTH_GOAL}."
+        f"The update, on the `{kernels}` kernels, moves {updating / 1e9:.0f} GB/s: {updating / copying:.2f} of a "
+        f"copy's {copying / 1e9:.0f} GB/s. The goal is {BANDWIDTH_GOAL}."
     )
 
 

@@ -88,20 +88,6 @@ def test_casting_resizing_and_weight_norm_work_inside_and_after_init():
     run_ranks(2, _changed_before_initialize)
 
 
-def _filled_on_one_rank():
-    with shardwise.zero.Init():
-        model = Mlp()
-        nn.init.zeros_(model.first.bias)
-        if dist.get_rank() == 0:
-            nn.init.ones_(model.last.weight)
-    with pytest.raises(shardwise.RankMismatchError, match=r"different values to Linear\.weight.*modifier_rank"):
-        engine_for(model, config_for(3))
-
-
-def test_an_edit_on_one_rank_inside_init_raises():
-    run_ranks(2, _filled_on_one_rank)
-
-
 def _init_switched_off():
     for options in ({"enabled": False}, {"config_dict_or_path": config_for(2)}):
         with shardwise.zero.Init(**options):

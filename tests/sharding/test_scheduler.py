@@ -214,7 +214,7 @@ def _network_threads():
 
 
 def test_only_our_own_network_threads_are_made_patient():
-    assert run_ranks(2, _network_threads) == [3, 3]
+    assert run_ranks(2, _network_threads) == [4, 4]  # agreement, gathers, reductions and the side channel
 
 
 class LateTransport:

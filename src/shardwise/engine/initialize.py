@@ -84,7 +84,7 @@ def initialize(
         config_params: Another name for `config`.
         auto: Values for keys that the config leaves "auto", such as `{"lr": 1e-4, "total_num_steps": 1000}`.
         inputs_to_half: The positions and keywords of `forward` to cast to the model's dtype.
-        weights: A safetensors file, or a folder of them, from which each rank reads only its shards.
+        weights: A safetensors file or a folder of weights, which each rank reads one tensor at a time.
 
     Returns:
         The engine, and its optimizer, data loader and scheduler, each of which may be None.
