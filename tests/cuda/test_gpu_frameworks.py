@@ -36,7 +36,7 @@ import sys, torch, transformers
 
 zero = {"stage": int(sys.argv[1]), "stage3_param_persistence_threshold": 0}
 zero["stage3_gather_16bit_weights_on_model_save"] = True
-config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}
+config = {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": 0, "zero_optimization": zero}
 settings = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1, "save_strategy": "no"}
 arguments = transformers.TrainingArguments(
     "out", per_device_train_batch_size=int(sys.argv[2]), deepspeed=config, report_to="none", **settings

@@ -2,6 +2,8 @@
 
 import builtins
 import contextlib
+import errno
+import functools
 import io
 import os
 import shutil
@@ -22,7 +24,10 @@ FILE_CALLS = ("fsync", "mkdir", "open", "rename", "replace", "rmdir", "scandir",
 SITES = {
     "allocation": (MemoryError, [(torch, name) for name in ALLOCATORS]),
     "message": (RuntimeError, [(dist.ProcessGroup, "send"), (dist.ProcessGroup, "recv")]),
-    "file operation": (OSError, [(builtins, "open"), (io, "open"), *((os, name) for name in FILE_CALLS)]),
+    "file operation": (
+        functools.partial(OSError, errno.EIO),
+        [(builtins, "open"), (io, "open"), *((os, name) for name in FILE_CALLS)],
+    ),
 }
 CAUSE = "the injected fault"
 

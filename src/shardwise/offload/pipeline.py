@@ -13,7 +13,7 @@ from shardwise.offload import disk
 
 Key = TypeVar("Key")
 Operands = Sequence[torch.Tensor | None]
-"""Flat tensors of one length. The work is done on the device of the first, and only writes to those on another."""
+"""Contiguous tensors of one size. The work is done on the device of the first, and only writes to those on another."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class OffloadPipeline:
 def _chunks(jobs: Sequence[tuple[Key, Operands]], size: int) -> Iterator[list[tuple[Key, Operands]]]:
     chunk: list[tuple[Key, Operands]] = []
     room = size
-    for key, operands in jobs:
+    for key, whole in jobs:
+        operands = [None if operand is None else operand.view(-1) for operand in whole]
         start, length = 0, max(operand.numel() for operand in operands if operand is not None)
         while start < length:
             count = min(room, length - start)

@@ -11,9 +11,7 @@ from shardwise.optim.rules import by_kernels
 def sum_of_squares(gradients: Sequence[torch.Tensor], device: torch.device, pipeline: OffloadPipeline) -> torch.Tensor:
     """The first pass: a float64 scalar on `device`, which is not finite if any element is not."""
     totals: dict[torch.device, torch.Tensor] = {}  # a copy to the GPU for each chunk would make the host wait
-    for chunk in pipeline.carry(
-        [(None, [gradient if gradient.dim() == 1 else gradient.reshape(-1)]) for gradient in gradients], [False]
-    ):
+    for chunk in pipeline.carry([(None, [gradient.contiguous()]) for gradient in gradients], [False]):
         for (kernels, place), jobs in by_kernels(chunk).items():
             part = kernels.sum_of_squares([operands[0] for _, operands in jobs])
             totals[place] = totals[place] + part if place in totals else part

@@ -20,6 +20,7 @@ from shardwise.sharding.tensors.sharded import ShardedTensor
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,26 +109,31 @@ class Fused:
     def apply(self, rows: Sequence[tuple[Row, torch.Tensor]], gradient_factor: float) -> None:
         # Rows of which this rank has no element still count their steps.
         jobs: dict[bool, list[tuple[Scalars, Operands]]] = {}
+        known: dict[tuple[int, int], Scalars] = {}
         for row, gradient in rows:
-            if (job := self._job(row, gradient, gradient_factor)) and gradient.numel():
+            if (job := self._job(row, gradient, gradient_factor, known)) and gradient.numel():
                 jobs.setdefault(row.shows_edits, []).append(job)
         for adopts_edits, members in jobs.items():
             for chunk in self._pipeline.carry(members, changed=[True, True, False, True, True]):
                 for (kernels, _), alike in by_kernels(chunk).items():
                     kernels.update(alike, adopts_edits=adopts_edits)
 
-    def _job(self, row: Row, gradient: torch.Tensor, factor: float) -> tuple[Scalars, Operands]:
+    def _job(
+        self, row: Row, gradient: torch.Tensor, factor: float, known: dict[tuple[int, int], Scalars]
+    ) -> tuple[Scalars, Operands]:
+        """`known` holds the scalars so far, by group and step."""
         group, state = self._optimizer.param_groups[row.group], self._optimizer.state[row.key]
         names = self._algorithm.moments_of(group)
         # Without a counter, it only matters whether this is the first update.
-        step = int(state.get("step", any(state.get(name) is not None for name in names))) + 1
+        counter = state["step"] if "step" in state else any(state.get(name) is not None for name in names)
+        step = int(counter) + 1
         if self._algorithm.step_kept_as:
-            state["step"] = step if self._algorithm.step_kept_as == "int" else torch.tensor(float(step), device="cpu")
+            as_int = self._algorithm.step_kept_as == "int"
+            state["step"] = step if as_int else torch.scalar_tensor(step, dtype=torch.get_default_dtype(), device=_HOST)
         moments = [self._moment(row, state, name, group) for name in names] + [None] * (2 - len(names))
-        operands = [row.master.detach(), row.low_precision, gradient, *moments]
-        return self._algorithm.scalars(group, step, factor), [
-            t if t is None or t.dim() == 1 else t.view(-1) for t in operands
-        ]
+        if (row.group, step) not in known:
+            known[row.group, step] = self._algorithm.scalars(group, step, factor)
+        return known[row.group, step], [row.master.detach(), row.low_precision, gradient, *moments]
 
     def _moment(self, row: Row, state: dict[str, Any], name: str, group: dict[str, Any]) -> torch.Tensor:
         if (value := state.get(name)) is None:

@@ -58,8 +58,10 @@ class FlatBuffer:
 
     def owned(self, index: int, state: torch.Tensor) -> torch.Tensor:
         """One parameter's part of this rank's masters or gradients: flat, unless state is not cut at all."""
-        part = state[self._owned[index]]
-        return part.view(self._places[index][0]) if self.placement.state_shards == 1 else part
+        if self._is_cut:
+            return state[self._owned[index]]
+        shape, strides, start = self._places[index]
+        return state.as_strided(shape, strides, int(state.storage_offset()) + start)
 
     def _allocate(self, shard: torch.Tensor | None) -> None:
         storage, groups = self.parameters[0].spec.storage, self._groups
@@ -67,6 +69,7 @@ class FlatBuffer:
         self.placement = self.storage.placement
         self.layout = lay_out([p.spec.local_shape for p in self.parameters], self.placement, dist.get_rank())
         self._owned = [slot.within(self.layout.state) for slot in self.layout.slots]
+        self._is_cut = self.placement.state_shards > 1
         self.weights = FlatWeights(self.layout, self.storage, shard, groups.streams)
         self.gradients = FlatGradients(self.layout, self.storage, groups, trainable=self.trainable)
         self.gather_over = groups.transport("gather", self.placement.groups(Axis.SHARD))

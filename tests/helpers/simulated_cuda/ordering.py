@@ -59,6 +59,8 @@ class Stream:
         self.device = torch.device("cuda", self.device_index)
         self.name = name or sys._getframe(1).f_code.co_name.strip("_")
         self.clock = {}
+        self.owed = []
+        """Work of other streams on memory that has been freed, which this one's next operation may be given."""
         self.cuda_stream = self.stream_id = 0 if name == "compute" else id(self)
         _streams.add(self)
 
@@ -66,6 +68,10 @@ class Stream:
         with lock:
             raise_late_faults()
             _merge(self.clock, _host)
+            owed, self.owed = self.owed, []
+            for other, time, message in owed:
+                if not self.is_after(other, time):
+                    raise Race(message)
             self.clock[self] = self.clock.get(self, 0) + 1
             counts.launches[self.name, name] += 1
 
@@ -189,10 +195,11 @@ class Block:
         for other, latest in self.latest.items():
             if self.size and other not in self.recorded and not self.stream.is_after(other, latest):
                 line = max(self.accesses[other].values())[1]
-                _unraised.append(
-                    f"memory from {self.made_at} is freed at {where()} for reuse on the {self.stream.name} stream, "
+                message = (
+                    f"memory from {self.made_at} is freed for reuse on the {self.stream.name} stream, "
                     f"with no wait for {line} on the {other.name} stream"
                 )
+                self.stream.owed.append((other, latest, message))
 
 
 blocks = {}

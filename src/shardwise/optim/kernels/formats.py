@@ -31,7 +31,10 @@ def supports(dtype: torch.dtype) -> bool:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    return tensor.view(_CARRIERS[tensor.dtype]).numpy().reshape(-1)
+    carrier = tensor if tensor.dtype is torch.float32 else tensor.view(_CARRIERS[tensor.dtype])
+    array = carrier.numpy()
+    assert array.flags.c_contiguous  # or the kernels would write to a copy
+    return array.reshape(-1)
 
 
 def _widen(_context: Any, stored: Any) -> tuple[Any, Callable[..., Any]]:

@@ -166,7 +166,7 @@ class GradientShard(_ParameterShard):
     """A parameter's mean gradient, unscaled, in the dtype of its masters."""
 
     def __init__(self, parameter: "ShardedParameter") -> None:
-        like = torch.empty(0, dtype=parameter.spec.storage.dtypes.master, device=parameter.master().device)
+        like = torch.empty(0, dtype=parameter.spec.storage.dtypes.master, device=parameter.buffer.weights.master.device)
         super().__init__(f"{parameter.name}.grad", parameter.state_cut(), like, parameter)
         self._problem = None
         if not parameter.trainable:
