@@ -15,8 +15,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from twin import Mlp, config_for, engine_for, inputs, seeded
 
 import shardwise
-from shardwise.distributed.transports import PeerTransport
 from shardwise.sharding.one_sided import OneSided
+from shardwise.sharding.tensors.shards import WeightShard
 
 
 def _random_runs(seeds):
@@ -64,18 +64,30 @@ def test_one_rank_saves_a_model_or_an_adapter_and_generates_while_the_other_is_i
     run_ranks(2, _save_and_generate, tmp_path)
 
 
-def _names_and_shapes():
+def _what_moves(folder):
+    gather, moved = WeightShard.gather, []
+    WeightShard.gather = lambda shard: (moved.append(shard.name), gather(shard))[1]
+    model = get_peft_model(_llama(), LoraConfig(r=2, target_modules=["q_proj"]))
+    shapes = {name: value.shape for name, value in model.state_dict().items()}
+    engine_for(model, config_for(3))
+    assert {name: value.shape for name, value in model.state_dict(keep_vars=True).items()} == shapes and not moved
+    model.save_pretrained(folder / str(dist.get_rank()))
+    assert len(moved) == 4 and all("lora_" in name for name in moved)
+
+
+def test_shapes_move_nothing_and_saving_an_adapter_moves_only_that(tmp_path):
+    run_ranks(2, _what_moves, tmp_path)
+
+
+def _past_torch_functions():
     for layout in (3, "fully_shard"):
-        model, post = Loop(layout).model, PeerTransport._post
-        PeerTransport._post = None
-        shapes = {name: (value.shape, value.dtype, value.numel()) for name, value in model.state_dict().items()}
-        assert [p.data.shape for p in model.parameters()] == [p.detach().shape for p in Mlp().parameters()]
-        PeerTransport._post = post
-        assert shapes == {name: (v.shape, v.dtype, v.numel()) for name, v in Mlp().state_dict().items()}
+        model, plain, twin = Loop(layout).model, Mlp(), seeded(Mlp)
+        plain.first.weight.data, plain.first.bias.data = model.state_dict()["first.weight"], model.first.bias.data
+        torch.testing.assert_close(plain.first.state_dict(), twin.first.state_dict())
 
 
-def test_asking_for_names_and_shapes_sends_nothing():
-    run_ranks(2, _names_and_shapes)
+def test_a_view_of_weights_has_its_values_for_code_that_takes_its_memory():
+    run_ranks(2, _past_torch_functions)
 
 
 class _FilledOnRank0(nn.Module):

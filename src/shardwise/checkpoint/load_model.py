@@ -16,6 +16,7 @@ from shardwise.errors import CheckpointError
 from shardwise.offload.disk import evict
 from shardwise.precision.rounding import adopt_edits
 from shardwise.sharding.parameter import ShardedParameter
+from shardwise.sharding.tensors.gathered import GatheredTensor
 from shardwise.state.gathered import GatheredParameters
 from shardwise.torch_internals import has_load_hooks, loads_its_own_way
 
@@ -87,12 +88,21 @@ def _resized_buffers(
 
 
 def run_load_hooks(training: TrainingState) -> None:
-    """If any module has code of its own for loading, let the model load its own state dict. No shard moves for that."""
+    """If a module has its own loading code, let the model load its own state dict. That code sees it gathered."""
     module, sharded = training.module, training.sharded
     if any(map(has_load_hooks, module.modules())):
 
         def load() -> None:
-            module.load_state_dict(module.state_dict(), strict=False)
+            sharded.puts_off_gathers = True
+            try:
+                state = module.state_dict()
+            finally:
+                sharded.puts_off_gathers = False
+            seen = tuple(f"{path}.".lstrip(".") for path, each in module.named_modules() if loads_its_own_way(each))
+            for name, value in state.items():
+                if name.startswith(seen) and isinstance(value, GatheredTensor) and value.copy_of:
+                    value.copy_of.refresh()
+            module.load_state_dict(state, strict=False)
 
         barrier = functools.partial(sharded.barrier, "the model's load hooks")
         on_all_ranks(sharded.coordinator, "the checkpoint is loaded, but a module's own loading failed", load, barrier)

@@ -66,6 +66,8 @@ class ShardedModel:
         self.addressed: deque[WholeCopy] = deque(maxlen=2)
         """The last whole copies whose addresses the script has asked for."""
         self.in_optimizer_step = False
+        self.puts_off_gathers = False
+        """Views of weights that are taken now get their memory and values when they are first used."""
         self.update_count = 0
         self._size = 0
         self._ending_backward = False

@@ -1,9 +1,10 @@
 """A whole copy of a sharded tensor that behaves as a view of it, such as `param.data` or an entry of a state dict.
 
-It has real memory from its first use on, so that any one rank can save it or hand it to other code. Writes to it reach
-the shards, and it is gathered again when it is used after the shards have changed.
+It has real memory, so that any one rank can save it or hand it to other code. Writes to it reach the shards, and it
+is gathered again when it is used after the shards have changed.
 """
 
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -39,8 +40,11 @@ class WholeCopy:
 
     @classmethod
     def of(cls, shard: Shard, device: torch.device | None = None) -> "WholeCopy":
-        """Nothing moves until its values are used, where that can be put off."""
-        if not shard.is_lazy:
+        """Put off the gather until its values are used, but only for code that uses them through torch's functions.
+
+        Nothing would tell us of `other.data = view` or `torch.tensor(view)`, which would then find no memory.
+        """
+        if not (shard.is_lazy and (shard.cut.model.puts_off_gathers or _is_saving())):
             return cls.gather(shard, device)
         if (copy := shard.copies.get(device := device or shard.device)) is None:
             with torch.inference_mode(False):
@@ -90,6 +94,11 @@ class WholeCopy:
         view = (self.memory.detach() if tensor is None else tensor).as_subclass(GatheredTensor)
         view.copy_of = self
         return view
+
+
+def _is_saving() -> bool:
+    """PEFT takes the whole model's state dict there, to pick an adapter out of it."""
+    return any(frame.f_code.co_name == "save_pretrained" for frame, _ in traceback.walk_stack(None))
 
 
 class GatheredTensor(torch.Tensor):
