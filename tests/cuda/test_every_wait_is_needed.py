@@ -61,6 +61,7 @@ def _without(module_name, class_name, function_name, line, cases):
 # Which case to try first, by words in the wait's module, function or line. It only saves time.
 LIKELY = {
     "flat_weights __init__": "one rank reads what was unfrozen",
+    "state_offload": "published weights are offloaded",
     "weights_changed": "one rank reads alone",
     "_before_forward": "published weights are used past Python",
     "publication start self.finish": "published weights are held",
@@ -70,7 +71,6 @@ LIKELY = {
     "before_collective": "beside another engine",
     "_retire": "memory is not pinned",
     "add_reduced": "offloaded gradients are hooked",
-    "copy wait_stream(self._download)": "offloaded gradients are hooked",
     "_upload.synchronize": "fully_shard with offload",
     "host_buffer": "offloaded gradients add up",
     "pipeline": "offloaded gradients add up",

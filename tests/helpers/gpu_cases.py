@@ -84,6 +84,16 @@ def hook_and_assign_gradients(loop):
     loop.step()
 
 
+def lend_the_gpu(loop):
+    for batch in range(2):
+        loop.train([batch])
+        if loop.engine:
+            loop.engine.offload_states()
+    seen = _evaluate(loop)
+    loop.train([2])
+    return seen
+
+
 def read_after_a_step(loop):
     loop.train([0])
     return loop.model.last.weight * 1
@@ -256,6 +266,8 @@ CASES = {
     "published weights are held": lambda: like_twin(hold_weights, 1),
     "published weights are edited": lambda: like_twin(edit_between_passes, 2),
     "published weights are used past Python": lambda: like_twin(train, 2, build=PastPython),
+    "published weights are offloaded": lambda: like_twin(lend_the_gpu, 1),
+    "shards are offloaded": lambda: like_twin(lend_the_gpu, 3),
     "beside another engine": beside_another_engine,
     "memory is not pinned": staging_stays_bounded,
     "one rank reads alone": alone,

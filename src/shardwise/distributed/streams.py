@@ -120,7 +120,8 @@ class Streams:
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         """`target.copy_(source)` for flat tensors, on a stream of its own if one of them is on the host.
 
-        The host must call `host_waits_for_copies` before it reads a target, or writes to a source.
+        The host must call `host_waits_for_copies` before it reads a target, or writes to a source. After a download
+        outside `overlapped`, it must do so before anything else runs on the GPU.
         """
         if not self.on_gpu or target.device == source.device:
             return target.copy_(source)
@@ -132,8 +133,6 @@ class Streams:
             self.downloads_wait_for_compute()
             self._copy_to_host(target, source)
             self._has_downloaded = True
-            if not self._compute:
-                self._current().wait_stream(self._download)
         return target
 
     def host_waits_for_copies(self) -> None:
@@ -168,7 +167,7 @@ class Streams:
 
     def _is_direct(self, on_host: torch.Tensor, on_device: torch.Tensor) -> bool:
         if direct := on_host.dtype == on_device.dtype and on_host.is_pinned():
-            self._in_copies[on_host.data_ptr()] = on_host
+            self._in_copies[on_host.data_ptr()] = on_host.detach()  # the tensor may be pointed elsewhere
         return direct
 
     # Reads on another thread

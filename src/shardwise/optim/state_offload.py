@@ -86,7 +86,6 @@ class StateOffload:
                 self._guards.pop().remove()
             if not self._on_host:
                 return
-            model.groups.streams.host_waits_for_copies()
             wanted = {storage.data_ptr() for storage in self._on_host}
             try:
                 for tensors, buffer in self._by_memory(self._tensors(set(Kind)), _HOST):
@@ -112,8 +111,6 @@ class StateOffload:
     def _move_to_host(self, kinds: set[Kind], pin_memory: bool) -> None:
         device = self._model.groups.device
         self._model.publication.finish()
-        self._model.groups.streams.host_waits_for_copies()
-        torch.cuda.synchronize(device)
         viewed = 0
         try:
             for tensors, buffer in self._by_memory(self._tensors(kinds), device):
