@@ -15,6 +15,7 @@ from shardwise import CheckpointError, ConfigError
 from shardwise.integrations.alias import conveniences, random_streams, zero_to_fp32
 from shardwise.integrations.alias.names import MODULES, not_offered
 from shardwise.planning import zero_estimates
+from shardwise.planning.models import outline_of_size
 
 DATA = Path(__file__).parents[1] / "data"
 # Those of the parallelisms and of inference, and those that DeepSpeed 0.20.3 lacks too.
@@ -86,7 +87,9 @@ def test_the_estimators_print_bytes_that_follow_from_the_stage(capsys):
 
     size = 2**30
     zero_estimates.estimate_zero2_model_states_mem_needs_all_cold(size, num_gpus_per_node=4, num_nodes=2)
-    assert per_gpu() == pytest.approx([2, 2 + 14 / 8], abs=0.35)  # and the gradients that are in flight
+    # In flight: the largest gradient, the buffer that it is sent from, and the parts that arrive for it.
+    in_flight = 3 * 2 * max(tensor.numel() for tensor in outline_of_size(size).model.parameters()) / size
+    assert per_gpu() == pytest.approx([2 + in_flight, 2 + 14 / 8 + in_flight], abs=0.1)
     zero_estimates.estimate_zero3_model_states_mem_needs_all_cold(size, size // 256, 4, 2)
     cold = per_gpu()
     assert cold[::2] == cold[1::2] == pytest.approx([0, 2 / 8, 14 / 8], abs=0.1)

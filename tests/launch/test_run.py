@@ -193,7 +193,8 @@ def test_bad_arguments_give_one_line(tmp_path, arguments, cause):
 )
 def test_deepspeed_s_flags(tmp_path, flags, passed, visible):
     script(tmp_path, "import json; say(json.dumps([rank, sys.argv[1:], os.environ.get('CUDA_VISIBLE_DEVICES')]))")
-    status, output = shardwise(tmp_path, "run", *flags, "--module", "train", "--own")
+    env = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"} if visible else {}  # an empty one would ask for the CPU
+    status, output = shardwise(tmp_path, "run", *flags, "--module", "train", "--own", env=env)
     assert status == 0, output
     assert sorted(map(json.loads, output.splitlines())) == [
         [rank, [f"--local_rank={rank}"] * passed + ["--own"], visible or os.environ.get("CUDA_VISIBLE_DEVICES")]
