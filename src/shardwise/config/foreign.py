@@ -1,5 +1,7 @@
 """DeepSpeed's keys that the schema lacks, by dotted name: old spellings, hints, and features that we do not have."""
 
+from shardwise.config import expert_parallel, pipeline, tensor_parallel
+
 _ZERO = "zero_optimization."
 
 
@@ -32,6 +34,9 @@ OLD_OFFLOAD = {
 """Flags that became blocks."""
 
 HINTS = {
+    **expert_parallel.HINTS,
+    **pipeline.HINTS,
+    **tensor_parallel.HINTS,
     **_each("", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", "your optimizer is always kept"),
     **_each("", "prescale_gradients gradient_predivide_factor", "reductions already guard against overflow"),
     **_each("", "sparse_gradients", "gradients travel dense, with the same values"),
@@ -113,7 +118,9 @@ DONE_WITHOUT = {
 """Unsupported, but training is right without them. Switched on, they get a notice."""
 
 REFUSED = {
-    **_each("", "pipeline tensor_parallel expert_parallel", "use ZeRO stage 3"),
+    **expert_parallel.REFUSED,
+    **pipeline.REFUSED,
+    **tensor_parallel.REFUSED,
     **_each(
         "",
         "compression_training quantize_training quantization weight_quantization eigenvalue",

@@ -11,10 +11,11 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
 from shardwise.config.auto import SOURCES
+from shardwise.config.block import Block
 from shardwise.config.foreign import DONE_WITHOUT, HINTS, OLD_OFFLOAD, REFUSED, RENAMED
 from shardwise.config.named import ARGUMENTS, REFUSED_OPTIMIZERS
 from shardwise.config.reading import read_config
-from shardwise.config.schema import FIELDS, Block, Config, block_of
+from shardwise.config.schema import FIELDS, Config, block_of
 from shardwise.config.validation import review_config
 
 _TYPE_WORDS = {"boolean": "flag", "integer": "whole number", "string": "text", "array": "list"}

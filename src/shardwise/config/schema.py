@@ -4,9 +4,14 @@ import typing
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from pydantic.fields import FieldInfo
 
+from shardwise.config.block import Block
+from shardwise.config.block import key as _key
+from shardwise.config.expert_parallel import ExpertParallel
+from shardwise.config.pipeline import Pipeline
+from shardwise.config.tensor_parallel import TensorParallel
 from shardwise.config.value_types import (
     ANY_CASE,
     AS_NUMBER,
@@ -22,16 +27,6 @@ from shardwise.config.value_types import (
     PositiveCount,
     Whole,
 )
-
-
-def _key(default: Any, meaning: str) -> Any:
-    return Field(default, description=meaning)
-
-
-class Block(BaseModel):
-    """One JSON object of the config. Other keys than its fields are sorted out before it is built."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Fp16(Block):
@@ -227,6 +222,9 @@ class Config(Block):
     amp: Amp = _key(Amp(), "An older way to ask for autocast.")
     data_types: DataTypes = _key(DataTypes(), "Exceptions to the model's dtype.")
     zero_optimization: Zero = _key(Zero(), "What is sharded, and where it rests. `true` means stage 1.")
+    tensor_parallel: TensorParallel = _key(TensorParallel(), "Split each layer among ranks that share a batch.")
+    expert_parallel: ExpertParallel = _key(ExpertParallel(), "Deal a mixture's experts out to the ranks.")
+    pipeline: Pipeline = _key(Pipeline(), "Options for a `PipelineModule`.")
     activation_checkpointing: ActivationCheckpointing = _key(
         ActivationCheckpointing(), "Options for `shardwise.checkpointing.checkpoint` and `recompute_activations`."
     )
@@ -237,6 +235,10 @@ class Config(Block):
     flops_profiler: FlopsProfiler = _key(FlopsProfiler(), "FLOPs by module.")
     checkpoint: Checkpoint = _key(Checkpoint(), "Saving and loading.")
     shardwise: Shardwise = _key(Shardwise(), "Our own options. DeepSpeed ignores the block.")
+
+    @property
+    def ranks_sharing_batch(self) -> int:
+        return self.pipeline.size * self.sequence_parallel_size * self.tensor_parallel.size
 
     @property
     def script_cuts_sequences(self) -> bool:

@@ -1,6 +1,6 @@
 """Decide each parameter's spec from a config."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from shardwise.config.schema import Zero
 from shardwise.distributed.mesh import Placement
 from shardwise.offload.plan import OffloadPlan
 from shardwise.precision.policy import KeptInFp32, Precision
+from shardwise.sharding.boxes import Division
 from shardwise.sharding.spec import ParameterSpec, Storage
 
 
@@ -21,6 +22,7 @@ def specs_for(
     precision: Precision,
     kept: KeptInFp32,
     offload: OffloadPlan,
+    divisions: Mapping[torch.Tensor, Division] | None = None,
 ) -> dict[torch.Tensor, ParameterSpec]:
     """Offload's `ratio` is met by whole parameters, from the model's start, which backward reaches last."""
     placement = Placement.on(mesh, reshards=zero.stage == 3)
@@ -41,6 +43,7 @@ def specs_for(
             stores = offload.weights if reshards else offload.on_device, offload.state
             remaining -= tensor.numel() * (tensor in trained)
         dtypes = precision.dtypes_for(tensor.dtype, in_fp32=id(tensor) in kept.parameters)
-        storage = Storage(placement if reshards else resident, dtypes, *stores)
-        specs[tensor] = ParameterSpec(tuple(tensor.shape), storages.setdefault(storage, storage))
+        own, division = placement if reshards else resident, (divisions or {}).get(tensor, Division())
+        storage = Storage(own.boxed(division.boxes.holders) if division.boxes else own, dtypes, *stores)
+        specs[tensor] = ParameterSpec(tuple(tensor.shape), storages.setdefault(storage, storage), division=division)
     return specs

@@ -157,9 +157,10 @@ class Coordinator:
             if call.level == lowest.level:
                 return call
 
-    def serve_once(self, call: Call) -> list[Call]:
-        """Take part in one round, and return what each rank is in."""
-        return [theirs for _, theirs in self._round(call, [], None)]
+    def serve_once(self, call: Call, ranks: Sequence[int]) -> list[Call]:
+        """Take part in one round, and return what each of these ranks is in."""
+        calls = self._round(call, [], None)
+        return [calls[rank][1] for rank in ranks]
 
     def share(self, row: torch.Tensor) -> torch.Tensor:
         """Stack every rank's 1-D CPU tensor. All ranks must be known to be here, as after a barrier."""

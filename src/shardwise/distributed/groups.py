@@ -21,7 +21,7 @@ from shardwise.distributed.transports import CollectiveTransport, PeerTransport,
 from shardwise.errors import RankLostError
 from shardwise.torch_internals import default_timeout
 
-Purpose = Literal["agree", "gather", "reduce", "sequence", "side channel"]
+Purpose = Literal["agree", "gather", "reduce", "exchange", "side channel"]
 
 
 class _Shared:

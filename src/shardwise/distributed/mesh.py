@@ -1,5 +1,6 @@
 """The named axes that ranks are arranged along, and a buffer's placement on them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -52,6 +53,8 @@ class Placement:
     optimizer_shards: int = 1
     reshards: bool = False
     """The full weights exist only while they are in use."""
+    boxes: int = 1
+    """`ranks` is so many equal runs. Each has different values, and shards and averages them by itself."""
 
     @classmethod
     def on(cls, mesh: DeviceMesh, *, reshards: bool) -> "Placement":
@@ -64,7 +67,7 @@ class Placement:
 
     @property
     def replicas(self) -> int:
-        return len(self.ranks) // self.state_shards
+        return len(self.ranks) // (self.state_shards * self.boxes)
 
     def size(self, axis: Axis) -> int:
         return self._size_and_stride(axis)[0]
@@ -85,9 +88,22 @@ class Placement:
         size, stride = self._size_and_stride(axis)
         return self.ranks.index(rank) // stride % size
 
+    def box_groups(self, axis: Axis | None) -> list[tuple[int, ...]]:
+        """Those of `groups`, or with None of `state_groups`, each joined with its counterparts in the other boxes."""
+        groups = self.groups(axis) if axis else self.state_groups()
+        each = len(groups) // self.boxes
+        return [tuple(rank for group in groups[first::each] for rank in group) for first in range(each)]
+
+    def boxed(self, holders: Sequence[Sequence[int]]) -> "Placement":
+        """The same for each box's holders, as finely as their number allows."""
+        weight_shards = math.gcd(self.weight_shards, len(holders[0]))
+        optimizer_shards = math.gcd(self.state_shards, len(holders[0])) // weight_shards
+        ranks = tuple(rank for box in holders for rank in box)
+        return Placement(ranks, weight_shards, optimizer_shards, self.reshards, len(holders))
+
     def resident(self) -> "Placement":
         """For weights that stay whole on every rank, while their state is cut as finely as here."""
-        return Placement(self.ranks, optimizer_shards=self.state_shards)
+        return Placement(self.ranks, optimizer_shards=self.state_shards, boxes=self.boxes)
 
     def without_state(self) -> "Placement":
         return replace(self, optimizer_shards=1)

@@ -14,7 +14,7 @@ from shardwise.config.schema import Config
 from shardwise.errors import UsageError
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.optim.window import StepStatistics
-from shardwise.parallel.group import SequenceGroup
+from shardwise.parallel.peers import PeerGroup
 from shardwise.platforms.interface import Framework
 from shardwise.sharding.driver import Driver
 from shardwise.sharding.model import ShardedModel
@@ -53,13 +53,15 @@ class BackwardDriver(Driver):
         self._within_window = Sync.SHARDS if config.zero_optimization.stage >= 2 else Sync.NONE
         self._uninvited: _Scaling | None = None
         self.backward_count = 0
-        self.sequence_group: SequenceGroup | None = None
+        self.peer_groups: list[PeerGroup] = []
         self.ranks_sharing_loss = 1
         """How many have the same loss, and so report the same weight."""
         # Reductions take the mean over all ranks. A script that cuts sequences expects a sum over each group, and
         # "sum" is to count a group once.
         members = config.sequence_parallel_size
-        self._weighted_factor = 1 / members if config.gradient_allreduce_op == "sum" else 1.0
+        self._weighted_factor = (
+            1 / (members * config.tensor_parallel.size) if config.gradient_allreduce_op == "sum" else 1.0
+        )
         self._plain_factor = self._weighted_factor * (members if config.script_cuts_sequences else 1)
 
     @property
@@ -178,8 +180,8 @@ class BackwardDriver(Driver):
             self._count(scaling)
             if scaling.share:
                 self.optimizer.window.add_loss(value, scaling.share)
-            elif self.sequence_group and self.sequence_group.size > 1 and value.requires_grad:
-                backward.enter_context(self.sequence_group.silencing(value))
+            elif self.peer_groups and value.requires_grad:
+                backward.enter_context(max(self.peer_groups, key=lambda g: g.node_after_exchanges).silencing(value))
             else:  # a mean over no tokens is NaN, and must count for nothing
                 return None
             wide = framework.cast(loss, torch.promote_types(value.dtype, torch.float32))

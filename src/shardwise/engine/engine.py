@@ -482,7 +482,7 @@ class Engine(nn.Module):
         self._auto_saver.agree(totals.request)
         self._step_applied = not driver.optimizer.overflow
         self.global_steps += 1
-        samples = totals.micro_batches * self._batch.micro // self.sequence_group.size
+        samples = totals.micro_batches * self._batch.micro * self.dp_world_size // self._sharded.coordinator.size
         self.global_samples += samples
         if not self._step_applied:
             self.skipped_steps += 1

@@ -18,6 +18,7 @@ from shardwise.construction.builder import build_units, check_model
 from shardwise.construction.initial_values import InitialValues
 from shardwise.construction.specs import specs_for
 from shardwise.distributed.coordinator import Call, Level
+from shardwise.distributed.dims import Dim, ParallelDims
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.mesh import mesh_for_stage
 from shardwise.distributed.startup import compute_device, init_distributed
@@ -34,8 +35,11 @@ from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.sharded import ShardedOptimizer
 from shardwise.optim.shards import OptimizerShards
+from shardwise.parallel.experts.axis import ExpertAxis
 from shardwise.parallel.group import SequenceGroup
+from shardwise.parallel.peers import PeerGroup
 from shardwise.parallel.script_groups import with_sizes_from
+from shardwise.parallel.tensor.axis import TensorAxis
 from shardwise.platforms.choice import platform_for
 from shardwise.precision.loss_scaler import LossScaler
 from shardwise.precision.policy import Precision, dtype_named
@@ -98,17 +102,21 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     if optimizer is not None:  # a factory runs first, since "auto" may depend on what it makes
         optimizer = choose_optimizer(optimizer, model_parameters, model, Config())
-    data_ranks = range(dist.get_world_size())
-    with_sizes = with_sizes_from(raw_config, mpu, mesh_param)
-    raw_config, settings = settle_config(with_sizes, model, optimizer, lr_scheduler, auto or {}, data_ranks)
-    zero, batch = settings.zero_optimization, solve_batch_sizes(settings, len(data_ranks))
+    job, with_sizes = range(dist.get_world_size()), with_sizes_from(raw_config, mpu, mesh_param)
+    for kind in (TensorAxis, ExpertAxis):
+        with_sizes = kind.complete(with_sizes, model, mpu)
+    raw_config, settings = settle_config(with_sizes, model, optimizer, lr_scheduler, auto or {}, job)
+    zero, batch = settings.zero_optimization, solve_batch_sizes(settings, len(job))
+    dims = ParallelDims.of(settings, len(job))
+    data_ranks = dims.stage(dist.get_rank())
     mesh = mesh_for_stage(zero, data_ranks)
     device = compute_device(model.parameters())
     settings = platform.admit(settings, device)
     precision = Precision.from_config(settings, device)
     compute = Compute(platform, settings, precision, device, inputs_to_half or settings.shardwise.inputs_to_half)
     recomputation = Recomputation(model, settings)
-    long_context, members = LongContext(model, settings, mpu), settings.sequence_parallel_size
+    long_context, members = LongContext(model, settings, mpu), dims.sequence * dims.tensor
+    tensor_axis, expert_axis = TensorAxis(model, settings, dims, mpu), ExpertAxis(model, settings, dims, mpu)
     prepare_reports(settings)
     loader = None
     if training_data is not None:
@@ -121,7 +129,8 @@ def initialize(
     groups = ProcessGroups(data_ranks, device, timedelta(seconds=settings.shardwise.timeout_seconds))
     groups.stalls.report_after = settings.shardwise.stall_report_seconds
     offload = OffloadPlan(zero, groups.streams)
-    specs = specs_for(model, trained, mesh, zero, precision, compute.kept_in_fp32, offload)
+    divisions = tensor_axis.divisions | expert_axis.divisions
+    specs = specs_for(model, trained, mesh, zero, precision, compute.kept_in_fp32, offload, divisions)
     plans = plan_units(platform.describe(specs, trained), zero)
     rule = choose_rule(inner, specs, offload, precision, settings) if inner else None
 
@@ -141,7 +150,11 @@ def initialize(
     timeline = Timeline(platform.profiler_range, settle)
     sharded = ShardedModel(platform, groups, coordinator, budgets=budgets, timeline=timeline)
     agreeing = coordinator if settings.shardwise.rank_agreement else None
-    sequence_group = SequenceGroup(groups, members, agreeing, gathers=zero.stage == 3)
+    sequence_group = SequenceGroup(groups, dims, Dim.SEQUENCE, agreeing, gathers=zero.stage == 3)
+    tensor_group = PeerGroup(groups, dims, Dim.TENSOR, agreeing, gathers=zero.stage == 3)
+    expert_group = PeerGroup(groups, dims, Dim.EXPERT, agreeing, gathers=zero.stage == 3)
+    tensor_axis.install(tensor_group, platform)
+    expert_axis.install(expert_group, platform)
     long_context.install(sequence_group, platform)
     build_units(
         sharded, plans, values, buffer_dtype=dtype_named(settings.data_types.buffer_dtype), after_unit=check_disk
@@ -162,8 +175,8 @@ def initialize(
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
     engine.sequence_group = sequence_group
     if isinstance(driver := sharded.driver, BackwardDriver):
-        driver.sequence_group = sequence_group
-        driver.ranks_sharing_loss = members if long_context.members_share_loss else 1
+        driver.peer_groups = [group for group in (sequence_group, tensor_group, expert_group) if group.size > 1]
+        driver.ranks_sharing_loss = members if long_context.members_share_loss else dims.tensor
     if (options := settings.compile.options) is not None:
         engine.compile(compile_kwargs=options)
     return engine, outer, loader, scheduler

@@ -74,7 +74,7 @@ def choose_rule(
     dtypes = {dtype for kept in trained for dtype in (kept.dtypes.compute, kept.dtypes.master, kept.dtypes.gradient)}
     devices = {kept.state_store.device for kept in trained}
     shards = max((spec.storage.placement.state_shards for spec in specs.values()), default=1)
-    sharded = shards > 1
+    sharded = shards > 1 or any(spec.division.boxes for spec in specs.values())
     if algorithm := choose_algorithm(optimizer, devices, dtypes, wanted=config.shardwise.fused_step):
         fused = Fused(optimizer, algorithm, precision.moments or torch.float32, offload.pipeline)
         return FusedStep(optimizer, fused)

@@ -118,7 +118,7 @@ class OptimizerShards:
             for number, tensor in zip(numbers, own, strict=False)
             if (parameter := sharded_parameter(tensor)) and state_dict["state"].get(number)
         }
-        is_sharded = any(parameter.spec.storage.placement.state_shards > 1 for parameter in self._group_of)
+        is_sharded = any(p.spec.storage.placement.state_shards > 1 or p.spec.boxes for p in self._group_of)
         wanted = [parameter.number for parameter in given]
         if is_sharded:
             self._model.barrier("optimizer.load_state_dict")

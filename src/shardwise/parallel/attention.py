@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from shardwise.errors import ConfigError, UsageError
-from shardwise.parallel.group import SequenceGroup, Trade, even_sizes, ranges_of
+from shardwise.parallel.group import SequenceGroup
+from shardwise.parallel.peers import Trade, even_sizes, ranges_of
 from shardwise.sharding.platform import Platform
 
 _MIXES_TOKENS = re.compile("Mamba|DeltaNet|DeltaAttention|Recurrent|Rwkv|LSTM|LinearAttention|LightningAtt|ShortConv")

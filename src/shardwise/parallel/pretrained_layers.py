@@ -18,7 +18,8 @@ from torch import nn
 
 from shardwise.errors import ConfigError, UsageError
 from shardwise.parallel.attention import attend, refuse_token_mixing
-from shardwise.parallel.group import SequenceGroup, even_sizes, narrowed, ranges_of
+from shardwise.parallel.group import SequenceGroup
+from shardwise.parallel.peers import even_sizes, narrowed, ranges_of
 from shardwise.sharding.platform import Platform
 from shardwise.torch_internals import never_compiled
 

@@ -1,8 +1,9 @@
 """How one tensor's elements lie among the ranks."""
 
 import functools
+import itertools
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from shardwise.distributed.streams import finish
 from shardwise.distributed.transports import Transport
 from shardwise.offload.disk import evict
+from shardwise.sharding.boxes import Boxes
 from shardwise.sharding.layout import Span
 from shardwise.sharding.spec import Split
 
@@ -56,7 +58,7 @@ class Cut:
     def owned_by(self, rank: int, shape: tuple[int, ...]) -> "Cut":
         """For a tensor of this shape that one of the holders has to itself."""
         size = math.prod(shape)
-        return replace(self, local_shape=shape, size=size, start=size * self.holders.index(rank))
+        return Cut(shape, self.split, self.holders, size, size * self.holders.index(rank), self.model, self.transport)
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a tensor that has the true shape, flat."""
@@ -71,7 +73,11 @@ class Cut:
         evict(local)
         if self.transport:
             finish(self.transport.gather_parts(box.view(-1), self.parts()))
-        return box
+        return self.arranged(box)
+
+    def arranged(self, joined: torch.Tensor) -> torch.Tensor:
+        """The tensor, from the holders' parts in the places that `parts` gives them."""
+        return joined
 
     def whole_from(self, box: torch.Tensor) -> torch.Tensor:
         """Collective over the ranks of a split, if there is one."""
@@ -83,3 +89,36 @@ class Cut:
     def _part(self, place: int) -> slice:
         held = Span(place * self.size, (place + 1) * self.size)
         return held.within(Span(self.start, self.start + math.prod(self.local_shape)))
+
+
+@dataclass(frozen=True)
+class BoxedCut(Cut):
+    """`own` and `parts` count through one box after another, and not in the tensor's own order.
+
+    The holders of each box follow each other too, and cut a buffer of their own.
+    """
+
+    boxes: Boxes
+    places: tuple[tuple[int, int], ...]
+    """For each box, the `size` and `start` of that buffer."""
+
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        return self.boxes.box_of(whole).reshape(-1)[self.own_in_box]
+
+    @functools.cached_property
+    def own_in_box(self) -> slice:
+        return self._in_box(self.holders.index(dist.get_rank()))[1]
+
+    def arranged(self, joined: torch.Tensor) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return self.boxes.join(joined.view(-1).split(self.boxes.sizes))
+
+    def _part(self, place: int) -> slice:
+        box, part = self._in_box(place)
+        first = [0, *itertools.accumulate(self.boxes.sizes)][box]
+        return slice(first + part.start, first + part.stop)
+
+    def _in_box(self, place: int) -> tuple[int, slice]:
+        box, place = divmod(place, len(self.holders) // len(self.places))
+        size, start = self.places[box]
+        return box, Span(place * size, (place + 1) * size).within(Span(start, start + self.boxes.sizes[box]))

@@ -34,6 +34,8 @@ class FlatBuffer:
         # Also those that it needs only once it is trained, since ranks may learn of that one by one.
         placement = parameters[0].spec.storage.placement
         groups.transport("gather", placement.state_groups())
+        for axis in (None, Axis.SHARD) if placement.boxes > 1 else ():
+            groups.transport("gather", placement.box_groups(axis))
         for axis in Axis:
             groups.transport("reduce", placement.groups(axis))
 
@@ -69,7 +71,7 @@ class FlatBuffer:
         self.placement = self.storage.placement
         self.layout = lay_out([p.spec.local_shape for p in self.parameters], self.placement, dist.get_rank())
         self._owned = [slot.within(self.layout.state) for slot in self.layout.slots]
-        self._is_cut = self.placement.state_shards > 1
+        self._is_cut = self.placement.state_shards > 1 or any(p.spec.boxes for p in self.parameters)
         self.weights = FlatWeights(self.layout, self.storage, shard, groups.streams)
         self.gradients = FlatGradients(self.layout, self.storage, groups, trainable=self.trainable)
         self.gather_over = groups.transport("gather", self.placement.groups(Axis.SHARD))

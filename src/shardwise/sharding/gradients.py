@@ -41,7 +41,9 @@ class Gradients:
                 self._not_kept.add(parameter)
                 return
             self.start_keeping(parameter)
-        factor = model.driver.gradient_factor() * parameter.unit.gradient_factor
+        factor = (
+            model.driver.gradient_factor() * parameter.unit.gradient_factor * parameter.spec.division.gradient_factor
+        )
         if parameter.hooks or parameter.post_hooks:
             gradient = gradient.to(torch.promote_types(gradient.dtype, parameter.spec.storage.dtypes.master)) * factor
             earlier = self._awaiting_hooks.get(parameter)
@@ -212,8 +214,12 @@ class Gradients:
         dtypes, cut = parameter.spec.storage.dtypes, parameter.state_cut()
         if own is None:
             dtype = torch.promote_types(dtypes.compute, dtypes.master)
-            own = torch.zeros(cut.local_shape, dtype=dtype, device=self._model.groups.device)
-        mean = cut.whole_from(self._model.groups.mean(own))
+            own = torch.zeros(parameter.spec.local_shape, dtype=dtype, device=self._model.groups.device)
+        if boxes := parameter.spec.division.boxes:
+            mean = self._model.groups.mean(boxes.among_zeros(own.contiguous())) * len(boxes.ranges)
+            mean = mean if parameter.spec.boxes else boxes.box_of(mean)
+        else:
+            mean = cut.whole_from(self._model.groups.mean(own))
         self.overflow_was_edited |= unscaling != 1 and not bool(mean.isfinite().all())
         part = cut.part_of(self._hooked(parameter, mean * unscaling, otherwise=mean * torch.nan)) / unscaling
         parameter.buffer.gradients.add_reduced(parameter.index, part)
@@ -238,12 +244,12 @@ class Gradients:
             self._model.barrier("an assignment to grad")
         factor, assigned, self._assigned = self._factor() * self.clipping or 1.0, self._assigned, {}
         for parameter, value in assigned.items():
-            gradients, split = parameter.buffer.gradients, parameter.spec.split
+            gradients = parameter.buffer.gradients
             if isinstance(value, ShardedTensor):
                 gradients.add_reduced(parameter.index, value.shard.read() / factor)
             else:
                 whole = as_plain(value).to_dense().to(self._model.groups.device)
-                gradients.add(parameter.index, (split.box_of(whole) if split else whole) / factor, 1.0)
+                gradients.add(parameter.index, parameter.spec.box_of(whole) / factor, 1.0)
         self._unscaling = None if self.clipping == 1 else self._unscaling
 
     def _drop(self, parameter: ShardedParameter) -> None:

@@ -116,7 +116,7 @@ class ShardedModel:
         shard = parameter.weight_shard()
         with self.edits.changing():
             shard.commit(shard.open().copy_(shard.cut.part_of(whole)))
-            parameter.refresh_gathered(shard.cut.split.box_of(whole) if shard.cut.split else whole)
+            parameter.refresh_gathered(parameter.spec.box_of(whole))
 
     # Forward and backward
 

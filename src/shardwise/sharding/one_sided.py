@@ -47,7 +47,7 @@ class OneSided:
         evict(own)
         parts = {rank: box.view(-1)[part] for rank, part in cut.parts().items() if rank != dist.get_rank()}
         self._read(parts, buffer=parameter.buffer.number, index=parameter.index)
-        return box
+        return cut.arranged(box)
 
     def write_parameter(self, parameter: "ShardedParameter", whole: torch.Tensor, *, may_be_equal: bool) -> bool:
         """Set every rank's part, in host memory. Returns False if a rank has yet to make the parameter."""

@@ -15,7 +15,8 @@ from shardwise import torch_internals as internals
 from shardwise.distributed.mesh import Axis
 from shardwise.errors import UsageError
 from shardwise.offload.disk import evict
-from shardwise.sharding.cut import Cut
+from shardwise.sharding.cut import BoxedCut, Cut
+from shardwise.sharding.layout import lay_out
 from shardwise.sharding.spec import ParameterSpec
 from shardwise.sharding.tensors.parameters import HANDLE, arriving_class, plain_class, sharded_class, unsharded_class
 from shardwise.sharding.tensors.shards import GradientShard, WeightShard
@@ -74,6 +75,11 @@ class ShardedParameter:
     def is_bound(self) -> bool:
         return self._bound_to is not None
 
+    @property
+    def is_spread(self) -> bool:
+        """No rank keeps all of the script's tensor."""
+        return self.unit.reshards or self.spec.boxes is not None
+
     def place(self, unit: "Unit", buffer: "FlatBuffer", index: int) -> None:
         """Take the tensor over, now that the buffer has its values."""
         self.unit, self.buffer, self.index = unit, buffer, index
@@ -82,7 +88,7 @@ class ShardedParameter:
             self.hooks, self.post_hooks = previous.hooks, previous.post_hooks
         self._plain_class = plain_class(type(self.tensor))
         setattr(self.tensor, HANDLE, self)
-        self.unbind() if unit.reshards else self.bind(buffer.separate_view(index))
+        self.unbind() if self.is_spread else self.bind(buffer.separate_view(index))
         self._take_over_gradients()
 
     def let_go(self) -> None:
@@ -94,7 +100,8 @@ class ShardedParameter:
 
     def bind(self, view: torch.Tensor) -> None:
         """Make the model compute with this memory."""
-        if self.spec.split is None:  # a split one stays as it is, and becomes a DTensor for each operation
+        # A split one stays as it is. It becomes a DTensor for each operation, or its module asks for its box.
+        if self.spec.split is None and self.spec.boxes is None:
             self._point_at(view, unsharded_class)
             self._bound_to = view
 
@@ -240,9 +247,9 @@ class ShardedParameter:
 
     def write(self, whole: torch.Tensor) -> None:
         """Set its weights, and its masters without rounding. Every rank passes the same value."""
-        box = self.spec.split.box_of(whole) if self.spec.split else whole
+        box = self.spec.box_of(whole)
         with self.model.edits.changing():
-            if self.unit.reshards:
+            if self.is_spread:
                 self.model.edits.begin_on_weights()
             self.model.scheduler.release_idle()
             self.model.publication.finish(self.unit)
@@ -303,7 +310,19 @@ class ShardedParameter:
 
     def _cut(self, axis: Axis | None) -> Cut:
         buffer = self.buffer
-        if (key := (axis, buffer.trainable, self.model)) not in self._cuts:
+        if (key := (axis, buffer.trainable, self.model)) not in self._cuts and (boxes := self.spec.boxes):
+            groups = buffer.placement.box_groups(axis)
+            holders = next(ranks for ranks in groups if dist.get_rank() in ranks)
+            members = [member.spec.division.boxes for member in buffer.parameters]
+            layouts = [
+                lay_out([each.shape_of(box) for each in members if each], buffer.placement, dist.get_rank())
+                for box in range(len(boxes.ranges))
+            ]
+            shards = len(holders) // len(layouts)
+            places = tuple((len(layout.whole) // shards, layout.slots[self.index].start) for layout in layouts)
+            transport = self.model.groups.transport("gather", groups)
+            self._cuts[key] = BoxedCut(self.shape, None, holders, 0, 0, self.model, transport, boxes, places)
+        elif key not in self._cuts:
             groups = buffer.placement.groups(axis) if axis else buffer.placement.state_groups()
             holders = next(ranks for ranks in groups if dist.get_rank() in ranks)
             size, start = len(buffer.layout.whole) // len(holders), buffer.layout.slots[self.index].start

@@ -55,11 +55,11 @@ def plan_buffers(plan: UnitPlan) -> list[list[ShardedParameter]]:
     """One for each kind of parameter. One that dwarfs the rest stands alone, so that its gradient needs no copy."""
     sizes = Counter[Placement]()
     for parameter in plan.parameters:
-        sizes[parameter.spec.storage.placement] += parameter.spec.local_numel
+        sizes[parameter.spec.storage.placement] += parameter.spec.planned_numel
     kinds: dict[object, list[ShardedParameter]] = {}
     for parameter in plan.parameters:
         storage = parameter.spec.storage
-        is_large = parameter.spec.local_numel > max(_LARGEST_BUCKET, sizes[storage.placement] // 2)
+        is_large = parameter.spec.planned_numel > max(_LARGEST_BUCKET, sizes[storage.placement] // 2)
         kinds.setdefault((storage, parameter.trainable, is_large), []).append(parameter)
     return list(kinds.values())
 
@@ -81,7 +81,7 @@ def _join_tiny(plans: Sequence[UnitPlan]) -> list[UnitPlan]:
 
 
 def _size(parameters: Sequence[ShardedParameter]) -> int:
-    return sum(parameter.spec.local_numel for parameter in parameters)
+    return sum(parameter.spec.planned_numel for parameter in parameters)
 
 
 def _parameters_by_unit(root: ModuleNode) -> dict[ModuleNode, list[ShardedParameter]]:

@@ -9,6 +9,7 @@ import torch
 from shardwise.distributed.mesh import Placement
 from shardwise.offload.stores import Store
 from shardwise.precision.policy import Dtypes
+from shardwise.sharding.boxes import Boxes, Division
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -62,15 +63,33 @@ class Split:
 @dataclass(frozen=True)
 class ParameterSpec:
     shape: tuple[int, ...]
-    """Of the whole tensor, as one plain process has it."""
+    """Of the script's tensor. That is the whole one, as one plain process has it, unless the model splits itself."""
     storage: Storage
     """While it is trained."""
     split: Split | None = None
+    division: Division = Division()  # noqa: RUF009 (frozen)
+
+    @property
+    def boxes(self) -> Boxes | None:
+        """How the script's tensor is cut among the ranks of the model's own mesh."""
+        return None if self.division.script_holds_box else self.division.boxes
 
     @property
     def local_shape(self) -> tuple[int, ...]:
+        if boxes := self.boxes:
+            return boxes.shape_of(boxes.own)
         return self.split.local_shape if self.split else self.shape
 
     @property
     def local_numel(self) -> int:
         return math.prod(self.local_shape)
+
+    @property
+    def planned_numel(self) -> int:
+        """The same on all ranks, even if their boxes differ in size."""
+        return max(self.division.boxes.sizes) if self.division.boxes else self.local_numel
+
+    def box_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The part of the script's tensor that this rank's flat buffers cut."""
+        cutter = self.boxes or self.split
+        return cutter.box_of(whole) if cutter else whole

@@ -60,12 +60,17 @@ class Unit:
         self.buffers = [FlatBuffer(members, groups) for members in plan_buffers(plan)]
         for buffer in self.buffers:
             for index, parameter in enumerate(buffer.parameters):
-                buffer.weights.write(index, value_of(parameter))
+                value = value_of(parameter)
+                buffer.weights.write(index, value if (boxes := parameter.spec.boxes) is None else boxes.box_of(value))
+                del value
                 parameter.place(self, buffer, index)
-        size = sum(len(buffer.layout.whole) for buffer in self.buffers)
+        size = sum(  # it steers prefetching, which must not depend on the size of this rank's boxes
+            sum(p.spec.planned_numel for p in each.parameters) if each.placement.boxes > 1 else len(each.layout.whole)
+            for each in self.buffers
+        )
         trained = sum(parameter.trainable for parameter in self.parameters)
         self.policy = UnitPolicy(size, self.reshards, trained, has_several_modules=len(self.modules) > 1)
-        if self.reshards:
+        if self.reshards or any(parameter.is_spread for parameter in self.parameters):
             model.coordinator.expect_reads()
         if size > 1 << 16:
             release_freed_pages()

@@ -27,7 +27,7 @@ def full_state_dict(
     state = as_module(model).state_dict(keep_vars=True)
     parameters = _sharded(state)
     for sharded in dict.fromkeys(parameter.model for parameter in parameters.values()):
-        if masters or any(unit.reshards for unit in sharded.units):
+        if masters or any(parameter.is_spread for parameter in sharded.parameters):
             sharded.barrier("full_state_dict")
             sharded.adopt_edits(allow_displaced=True)
     keep = not rank0_only or dist.get_rank() == 0
@@ -73,7 +73,7 @@ def _sharded(state: Mapping[str, Any]) -> dict[str, ShardedParameter]:
 
 
 def _whole(parameter: ShardedParameter, masters: bool) -> torch.Tensor:
-    if not masters and not parameter.unit.reshards:
+    if not masters and not parameter.is_spread:
         return torch.clone(parameter.tensor.detach())
     whole = parameter.full_master()
     return whole if masters else whole.to(parameter.spec.storage.dtypes.compute)

@@ -219,6 +219,8 @@ def _stand_ins(
 ) -> dict[int, torch.Tensor]:
     parameters = {id(tensor): _handle(tensor) for tensor in tensors}
     computing = {key: p for key, p in parameters.items() if p.model.is_computing_with(p)}
+    if name not in _NEED_ONLY_THE_KIND:  # a gathered unit has only this rank's box
+        computing = {key: p for key, p in computing.items() if p.spec.boxes is None}
     stepping = any(parameter.model.in_optimizer_step for parameter in parameters.values())
     if name in _NEED_ONLY_THE_KIND:
         # Optimizer state is sharded from the start. Any other such tensor may be filled differently on each rank.
@@ -298,7 +300,7 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: nn.Parameter, weights: list[torch.Tensor]) -> torch.Tensor:
-        ctx.split = _handle(tensor) if _handle(tensor).spec.split else None
+        ctx.split = _handle(tensor) if _handle(tensor).spec.split or _handle(tensor).spec.boxes else None
         # `data` has a version counter of its own. The buffer's would move with every parameter in it.
         return weights[0].data
 
@@ -310,5 +312,5 @@ class _StandIn(torch.autograd.Function):
             return gradient, None
         # Autograd would insist on the true shape, and this rank has only its box.
         is_box = gradient.shape == parameter.spec.local_shape
-        parameter.receive_gradient(gradient if is_box else parameter.spec.split.box_of(gradient))
+        parameter.receive_gradient(gradient if is_box else parameter.spec.box_of(gradient))
         return None, None

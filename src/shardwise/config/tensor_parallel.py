@@ -1,0 +1,16 @@
+"""The `tensor_parallel` section."""
+
+from shardwise.config.block import Block, key
+from shardwise.config.value_types import Count
+
+
+class TensorParallel(Block):
+    autotp_size: Count = key(0, "The number of ranks in a group.")
+
+    @property
+    def size(self) -> int:
+        return max(1, self.autotp_size)
+
+
+HINTS: dict[str, str] = {}
+REFUSED: dict[str, str] = {}
