@@ -85,10 +85,10 @@ class Meter:
         self._tokens = self._flops = 0
         self._cost: TokenCost | None = None
         self._peak = peak_flops(config, model.groups.device)
-        if self._peak and isinstance(module := model.platform.module, nn.Module):
+        if self._peak and model.job is model.coordinator and isinstance(module := model.platform.module, nn.Module):
             self._cost = TokenCost.of(module)
         self._waited_before = model.timeline.waited
-        self.start = Reading(time.perf_counter(), [0.0] * model.coordinator.size)
+        self.start = Reading(time.perf_counter(), [0.0] * model.job.size)
 
     def count_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Tokens are `input_ids`, or a first argument of integers with two dimensions. Padding counts."""
@@ -102,12 +102,12 @@ class Meter:
         """One small exchange. All ranks must be here."""
         model = self._model
         own = [model.timeline.waited - self._waited_before, self._tokens, self._flops, peak_memory(model.groups.device)]
-        table = model.coordinator.share(torch.tensor(own, dtype=torch.float64, device="cpu"))
+        table = model.job.share(torch.tensor(own, dtype=torch.float64, device="cpu"))
         waited, tokens, flops, memory = table.T.tolist()
         return Reading(time.perf_counter(), waited, sum(tokens), sum(flops), max(memory))
 
     def rates(self, earlier: Reading, later: Reading, samples: int) -> Rates:
-        seconds, ranks = later.seconds - earlier.seconds, self._model.groups.ranks
+        seconds, ranks = later.seconds - earlier.seconds, self._model.job_groups.ranks
         waited = [after - before for before, after in zip(earlier.waited, later.waited, strict=True)]
         flops = (later.flops - earlier.flops) / seconds / len(ranks)
         return Rates(

@@ -47,6 +47,8 @@ class ShardedOptimizer(ZeroCalls):
         self.overflow = False
         self.gradient_norm: float | None = None
         self.consecutive_skips = 0
+        self.add_stages: Callable[[StepStatistics], StepStatistics] | None = None
+        """From the statistics of one pipeline stage to those of the job."""
         self._model = model
         self._offload = offload
         self._config = config
@@ -146,6 +148,8 @@ class ShardedOptimizer(ZeroCalls):
                 totals = self.measure(short=short, joined=joined)
                 if not totals.ranks_agree:
                     self._name_the_difference()
+                if self.add_stages:
+                    totals = self.add_stages(totals)
                 if totals.micro_batches or not short:
                     self._apply(totals, joined=joined)
             except ShardwiseError:

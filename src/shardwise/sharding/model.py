@@ -47,6 +47,9 @@ class ShardedModel:
         self.platform = platform
         self.groups = groups
         self.coordinator: Coordinator = coordinator
+        self.job: Coordinator = coordinator
+        """Over all stages of a pipeline, where `coordinator` and `groups` cover only this rank's."""
+        self.job_groups = groups
         self.timeline = timeline or Timeline(platform.profiler_range)
         self.masters_are_visible = masters_are_visible
         """The script's own optimizer updates the parameters, as under `fully_shard`."""
@@ -92,6 +95,13 @@ class ShardedModel:
     def barrier(self, name: str, *, open_to_joined: bool = False) -> None:
         """Wait until all ranks have made the same call, or raise on all if they cannot."""
         self.executor.barrier(Call(Level.COLLECTIVE, name, open_to_joined))
+
+    def job_barrier(self, name: str) -> None:
+        """The same over all stages of a pipeline."""
+        self.barrier(name)
+        if self.job is not self.coordinator:
+            with self.timeline.waiting():
+                self.job.wait(Call(Level.COLLECTIVE, name))
 
     def serve(self, requests: list[Request]) -> None:
         self.executor.serve(requests)
