@@ -11,6 +11,7 @@ from shardwise.errors import UsageError
 from shardwise.platforms.choice import as_module
 from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 from shardwise.sharding.tensors.sharded import as_plain
+from shardwise.state.stages import join_stages, misfits_of_job, pipeline_in
 
 
 def full_state_dict(
@@ -30,7 +31,8 @@ def full_state_dict(
         if masters or any(parameter.is_spread for parameter in sharded.parameters):
             sharded.barrier("full_state_dict")
             sharded.adopt_edits(allow_displaced=True)
-    keep = not rank0_only or dist.get_rank() == 0
+    pipeline = pipeline_in(as_module(model))
+    keep = not rank0_only or dist.get_rank() == (pipeline.groups.ranks[0] if pipeline else 0)
     copies: dict[int, torch.Tensor | None] = {}
     whole = {}
     for key, value in state.items():
@@ -40,6 +42,8 @@ def full_state_dict(
             tensor = _whole(parameters[key], masters) if key in parameters else value.detach().clone()
             copies[id(value)] = tensor.cpu() if keep else None
         whole[key] = copies.get(id(value), value)
+    if pipeline:
+        return join_stages(whole, pipeline, keep=not rank0_only or dist.get_rank() == 0)
     return whole if keep else {}
 
 
@@ -57,6 +61,8 @@ def load_full_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool =
     given = {id(current[key]) for key in current.keys() & state.keys()}
     missing = [key for key, value in current.items() if id(value) not in given]
     unexpected = [key for key in state if key not in current]
+    if pipeline := pipeline_in(model):
+        missing, unexpected = misfits_of_job(missing, unexpected, pipeline)
     if strict and (missing or unexpected):
         raise UsageError(f"the state dict does not fit the model: missing {missing}, unexpected {unexpected}")
     for key in filter(state.__contains__, current):
