@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from shardwise.optim.fp16 import FP16Optimizer
     from shardwise.parallel.attention import sequence_parallel
     from shardwise.parallel.cross_entropy import tiled_cross_entropy
+    from shardwise.parallel.pipeline.layers import LayerSpec, TiedLayerSpec
+    from shardwise.parallel.pipeline.module import PipelineModule
     from shardwise.parallel.tiles import tiled
     from shardwise.state.access import (
         safe_get_full_fp32_param,
@@ -46,13 +48,16 @@ __all__ = [
     "Engine",
     "FP16Optimizer",
     "FSDPModule",
+    "LayerSpec",
     "MixedPrecisionPolicy",
     "NonFiniteGradientsError",
     "OffloadError",
     "OffloadPolicy",
+    "PipelineModule",
     "RankLostError",
     "RankMismatchError",
     "ShardwiseError",
+    "TiedLayerSpec",
     "UsageError",
     "add_config_arguments",
     "as_deepspeed",
@@ -88,6 +93,8 @@ _HOMES = {
     **dict.fromkeys(["CPUOffloadPolicy", "MixedPrecisionPolicy", "clip_grad_norm_", "fully_shard"], "composable.api"),
     **dict.fromkeys(["FSDPModule", "OffloadPolicy", "register_fsdp_forward_method"], "composable.api"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint", "wait_for_checkpoint"], "composable.checkpoints"),
+    "PipelineModule": "parallel.pipeline.module",
+    **dict.fromkeys(["LayerSpec", "TiedLayerSpec"], "parallel.pipeline.layers"),
     "add_config_arguments": "launch.arguments",
     "as_deepspeed": "integrations.alias",
     "init_distributed": "distributed.startup",

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -252,3 +253,23 @@ def mesh_without_groups(device_type: str, ranks: torch.Tensor, names: Sequence[s
     return DeviceMesh(
         device_type, ranks, mesh_dim_names=tuple(names), _init_backend=False, _rank=int(ranks.flatten()[0])
     )
+
+
+# Pipelines
+
+
+def pipeline_order(schedule: str, ranks: int, chunks: int, micro_batches: int) -> list[list[tuple[int, str, int]]]:
+    """For each rank, the chunk, kind and micro-batch of every action of one of torch's schedules."""
+    from torch.distributed.pipelining import schedules
+
+    kind: Any = schedules.get_schedule_class(schedule)
+    stage = SimpleNamespace(num_stages=ranks * chunks, group_size=ranks, group_rank=0, submod=None)
+    made = kind(stage if issubclass(kind, schedules.PipelineScheduleSingle) else [stage] * chunks, micro_batches)
+    return [
+        [
+            (part.stage_index, part.computation_type.value, part.microbatch_index)
+            for action in filter(None, made.pipeline_order[rank])
+            for part in action.sub_actions or [action]
+        ]
+        for rank in range(ranks)
+    ]

@@ -17,6 +17,7 @@ from shardwise.config.validation import review_config
 from shardwise.distributed.streams import Streams
 from shardwise.engine.activation_offload import ActivationOffload
 from shardwise.errors import ConfigError
+from shardwise.parallel.pipeline.module import PipelineModule
 from shardwise.platforms.pytorch.graph import tensors_in
 from shardwise.platforms.pytorch.platform import has_forward
 from shardwise.sharding.platform import Platform
@@ -90,7 +91,7 @@ class Recomputation:
     def __init__(self, model: nn.Module, config: Config) -> None:
         self._offloads_inputs = config.activation_checkpointing.cpu_checkpointing
         self._offloads_all = config.shardwise.offload_activations
-        wanted = config.shardwise.recompute_activations
+        wanted = config.shardwise.recompute_activations and not isinstance(model, PipelineModule)  # it does its own
         # transformers' models know which of their blocks can run twice, and switch their caches off meanwhile.
         self._able = [m for m in _outermost(model, _checkpoints_itself) if wanted]
         self._blocks = list(_blocks(model)) if wanted and not self._able else []

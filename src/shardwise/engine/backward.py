@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -88,6 +88,18 @@ class BackwardDriver(Driver):
 
         self._differentiate(loss_of, self._scaling(True, weight), around, retain_graph=False)
         return outputs.pop()
+
+    def resume(
+        self, outputs: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None], *, counts: bool
+    ) -> None:
+        """Go on with a backward that a later pipeline stage has begun and scaled. A micro-batch `counts` only once."""
+        scaling = self._scaling(True, None)
+        pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
+        with self._framework.backward(), announcing(scaling):
+            if counts:
+                self._count(scaling)
+            if pairs:
+                torch.autograd.backward(*zip(*pairs, strict=True))
 
     def agree_on_usual_weight(self, weight: float | None) -> None:
         weights = self._model.coordinator.share(torch.tensor([weight or 0.0], dtype=torch.float64, device="cpu"))

@@ -38,7 +38,7 @@ def settle_config(
     )
     review = review_config(raw, caller)
     with review.collecting():
-        shard_sizes(review.config.zero_optimization, len(ranks))
+        shard_sizes(review.config.zero_optimization, max(1, len(ranks) // review.config.pipeline.size))
     if (options := review.config.compile.options) is not None:
         try:
             torch.compile(lambda: None, **options)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,16 @@ class _ResumableSampler(DistributedSampler[int]):
         order = torch.randperm(len(self.dataset), generator=generator).tolist()  # type: ignore[arg-type]
         stop = self.skipped + self.share() * self.num_replicas
         return itertools.islice(itertools.cycle(order), self.skipped + self.rank, stop, self.num_replicas)
+
+
+def repeated(loader: Iterable[Any]) -> Iterator[Any]:
+    """Its batches, epoch after epoch, unless it has none."""
+    empty_passes = 0
+    while empty_passes < 2:  # a pass that is resumed at its end is empty too
+        empty_passes += 1
+        for batch in loader:
+            empty_passes = 0
+            yield batch
 
 
 class EpochLoader(DataLoader[Any]):

@@ -23,7 +23,9 @@ from shardwise.engine.auto_save import AutoSaver
 from shardwise.engine.backward import FIRST_WEIGHT, BackwardDriver
 from shardwise.engine.checkpoints import Checkpoints
 from shardwise.engine.compute import Compute
+from shardwise.engine.data import repeated
 from shardwise.engine.manual_scaling import scaled_loss
+from shardwise.engine.pipeline import PipelineRunner
 from shardwise.engine.reports import Reports
 from shardwise.errors import ConfigError, UsageError
 from shardwise.optim.sharded import FLUSH, STEP, ShardedOptimizer
@@ -68,8 +70,8 @@ class Engine(nn.Module):
         self.sequence_group: SequenceGroup
         self.config = raw_config
         self.device = sharded.groups.device
-        self.global_rank = sharded.coordinator.rank
-        self.world_size = sharded.coordinator.size
+        self.global_rank = sharded.job.rank
+        self.world_size = sharded.job.size
         self.dp_world_size = batch.total // (batch.micro * batch.accumulation)
         self.local_rank = local_rank()
         self.global_steps = self.micro_steps = self.skipped_steps = self.global_samples = 0
@@ -85,6 +87,7 @@ class Engine(nn.Module):
         self._states = StateOffload.of(sharded)
         self._states.shards = optimizer.shards if optimizer else None
         self._step_applied = False
+        self._pipeline: PipelineRunner | None = None
         sharded.driver, sharded.optimizer = self._driver or sharded.driver, self.basic_optimizer
 
     def __getattr__(self, name: str) -> Any:
@@ -101,12 +104,8 @@ class Engine(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model on `args` and `kwargs`, cast as the config asks. Call the engine itself, as any module."""
-        self._sharded.check_open()
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self._reports.meter.count_inputs(args, kwargs)
-        with self._sharded.timeline.phase("forward"), self._compute.autocast():
-            args, kwargs = self._compute.cast_inputs(args, kwargs)
-            return self.module(*args, **kwargs)
+        self._refuse_in_pipeline("forward")
+        return self._forward(*args, **kwargs)
 
     def backward(
         self,
@@ -128,6 +127,7 @@ class Engine(nn.Module):
         Returns:
             The loss, divided by the accumulation steps if `scale_wrt_gas`.
         """
+        self._refuse_in_pipeline("backward")
         driver = self._training()
         with self._sharded.timeline.phase("backward"), self._compute.matmul():
             driver.run(loss, retain_graph, scale_wrt_gas, None if weight is None else float(weight))
@@ -143,6 +143,7 @@ class Engine(nn.Module):
         The result is the loss, or a tuple that starts with it, and `weight` is that of `backward`. This is the only way
         to train a MindSpore Cell.
         """
+        self._refuse_in_pipeline("forward_backward")
         forward = functools.partial(loss_of, *args, **kwargs)
         weight = None if weight is None else float(weight)
         return self._training().run_with_forward(forward, weight, self._compute.matmul)
@@ -153,6 +154,7 @@ class Engine(nn.Module):
         Args:
             lr_kwargs: Keywords for the scheduler's `step`.
         """
+        self._refuse_in_pipeline("step")
         driver = self._training()
         if driver.in_no_sync:
             raise UsageError("step cannot be called inside no_sync")
@@ -172,9 +174,99 @@ class Engine(nn.Module):
         Args:
             lr_kwargs: Keywords for the scheduler's `step`.
         """
+        self._refuse_in_pipeline("flush")
         self._step_applied = False
         self._update(FLUSH, lr_kwargs)
         self._auto_saver.save_if_agreed(self)
+
+    def train_batch(self, data_iter: Iterable[Any] | None = None) -> torch.Tensor:
+        """Train a `PipelineModule` on `gradient_accumulation_steps` micro-batches, and update. All ranks call it.
+
+        Args:
+            data_iter: An iterator of `(inputs, labels)`, which only the first and last stages read. The default is the
+                one given last, or else `training_data`, epoch after epoch. If it runs out, all raise `StopIteration`.
+
+        Returns:
+            The mean loss over all micro-batches, on every rank.
+        """
+        pipeline, driver, count = self._pipelined("train_batch"), self._training(), self._batch.accumulation
+        if not torch.is_grad_enabled():
+            raise UsageError("train_batch needs gradients; use eval_batch")
+        if data_iter is not None:
+            self.set_dataiterator(data_iter)
+        elif pipeline.batches is None and self.training_dataloader is not None:
+            pipeline.batches, pipeline.all_stages_read = repeated(self.training_dataloader), True
+        batches = pipeline.read("train_batch", pipeline.batches, count, everywhere=pipeline.all_stages_read)
+        self.module.train()
+        self._step_applied, override = False, driver.boundary_override
+        with pipeline.failing_together():
+            pipeline.train(batches, count, driver, self._forward)
+            driver.boundary_override = override
+            with self._sharded.timeline.phase("update"):
+                driver.optimizer.barrier(STEP)
+            with pipeline.updating(driver):
+                self._finish_window(short=False)
+        self.micro_steps += count
+        self.tput_timer.micro_step_count += count
+        self._auto_saver.save_if_agreed(self)
+        return torch.tensor(pipeline.loss, device=self.device)
+
+    def eval_batch(
+        self,
+        data_iter: Iterable[Any] | None,
+        return_logits: bool = False,
+        compute_loss: bool = True,
+        reduce_output: str | None = "avg",
+        bcast_loss: bool = True,
+        num_micro_batches: int | None = None,
+    ) -> Any:
+        """Run a `PipelineModule` in evaluation mode, without gradients. All ranks call it.
+
+        Args:
+            data_iter: As for `train_batch`.
+            return_logits: Return a pair, which ends with the last micro-batch's outputs on the last stage, or None.
+            compute_loss: If False, the outputs take the place of the loss, and stay on the last stage.
+            reduce_output: "avg" for the mean over all micro-batches. None for a list of this rank's, on the last stage.
+            bcast_loss: Give the mean loss to all stages.
+            num_micro_batches: The default is `gradient_accumulation_steps`.
+
+        Returns:
+            The loss, or None on a stage that does not have it.
+        """
+        pipeline = self._pipelined("eval_batch")
+        count = self._batch.accumulation if num_micro_batches is None else num_micro_batches
+        if reduce_output not in ("avg", None):
+            raise UsageError(f'reduce_output must be "avg" or None, not {reduce_output!r}')
+        if count < 1:
+            raise UsageError(f"num_micro_batches cannot be {count}")
+        batches = pipeline.read("eval_batch", _iterator(data_iter), count)
+        self.module.eval()
+        with pipeline.failing_together(), torch.no_grad():
+            results, outputs = pipeline.evaluate(batches, count, self._forward, compute_loss=compute_loss)
+            to_all = compute_loss and bcast_loss
+            result = pipeline.mean(results, to_all_stages=to_all) if reduce_output else results or None
+        return (result, outputs) if return_logits else result
+
+    def set_dataiterator(self, iterator: Iterable[Any]) -> None:
+        """Have `train_batch` read from `iterator`."""
+        pipeline = self._pipelined("set_dataiterator")
+        pipeline.batches, pipeline.all_stages_read = _iterator(iterator), False
+
+    def set_dataloader(self, loader: Iterable[Any]) -> None:
+        """Have `train_batch` read one pass of `loader`."""
+        self.set_dataiterator(iter(loader))
+
+    def set_batch_fn(self, fn: Callable[[Any], Any]) -> None:
+        """Have `fn` turn what the iterator gives into `(inputs, labels)`."""
+        self._pipelined("set_batch_fn").batch_fn = fn
+
+    def is_first_stage(self) -> bool:
+        """Whether this rank has the model's first layer."""
+        return self._pipeline is None or self._pipeline.is_first
+
+    def is_last_stage(self) -> bool:
+        """Whether this rank has the model's last layer."""
+        return self._pipeline is None or self._pipeline.is_last
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the window if a backward has run since the last `step`. `set_to_none` changes nothing."""
@@ -205,6 +297,7 @@ class Engine(nn.Module):
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:
         """Around a loop that is longer on some ranks. Those that finish serve the rest, and share their updates."""
+        self._refuse_in_pipeline("join")
         if not self._settings.shardwise.rank_agreement:
             raise UsageError("join needs shardwise.rank_agreement")
         backwards_before = self._driver.backward_count if self._driver else 0
@@ -256,7 +349,7 @@ class Engine(nn.Module):
         All ranks call it, between updates.
         """
         driver, at_once = self._training(), self._batch.micro * self.dp_world_size
-        self._sharded.barrier(f"set_train_batch_size({train_batch_size})")
+        self._sharded.job_barrier(f"set_train_batch_size({train_batch_size})")
         accumulation, rest = divmod(int(train_batch_size), at_once)
         if rest or accumulation < 1:
             raise ConfigError(f"train_batch_size {train_batch_size} is no multiple of micro batch x ranks, {at_once}")
@@ -461,6 +554,24 @@ class Engine(nn.Module):
             raise UsageError(f"this engine cannot train: {cause}")
         return self._driver
 
+    def _pipelined(self, call: str) -> PipelineRunner:
+        self._sharded.check_open()
+        if self._pipeline is None:
+            raise UsageError(f"{call} needs a PipelineModule; train any other model with backward and step")
+        return self._pipeline
+
+    def _refuse_in_pipeline(self, call: str) -> None:
+        if self._sharded.job is not self._sharded.coordinator:
+            raise UsageError(f"a pipeline has no {call}; call train_batch or eval_batch")
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._sharded.check_open()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._reports.meter.count_inputs(args, kwargs)
+        with self._sharded.timeline.phase("forward"), self._compute.autocast():
+            args, kwargs = self._compute.cast_inputs(args, kwargs)
+            return self.module(*args, **kwargs)
+
     def _run_method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._compute.autocast(), self._compute.matmul():
             return self._sharded.platform.visit(None, method, args, kwargs)
@@ -492,6 +603,12 @@ class Engine(nn.Module):
             self.global_steps, self.skipped_steps, driver.optimizer, self.global_samples, totals.loss, samples
         )
         driver.optimizer.check_disk()
+
+
+def _iterator(batches: Any) -> Iterator[Any] | None:
+    if batches is not None and not hasattr(batches, "__next__"):  # each call would start from its first batch again
+        raise UsageError(f"a pipeline reads from an iterator, not a {type(batches).__name__}; pass iter(...) of it")
+    return cast(Iterator[Any] | None, batches)
 
 
 def _look_at_module(engine: Engine, *_: object) -> None:

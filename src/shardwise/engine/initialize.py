@@ -1,5 +1,6 @@
 """`shardwise.initialize`: check everything, then shard the model and wire the engine."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ from shardwise.engine.data import EpochLoader
 from shardwise.engine.engine import Engine
 from shardwise.engine.long_context import LongContext
 from shardwise.engine.optimizers import choose_optimizer, choose_rule, choose_scheduler, trained_parameters
+from shardwise.engine.pipeline_setup import PipelineAxis, with_stages_from
 from shardwise.engine.reports import prepare_reports
 from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
@@ -38,6 +40,7 @@ from shardwise.optim.shards import OptimizerShards
 from shardwise.parallel.experts.axis import ExpertAxis
 from shardwise.parallel.group import SequenceGroup
 from shardwise.parallel.peers import PeerGroup
+from shardwise.parallel.pipeline.module import PipelineModule
 from shardwise.parallel.script_groups import with_sizes_from
 from shardwise.parallel.tensor.axis import TensorAxis
 from shardwise.platforms.choice import platform_for
@@ -103,6 +106,7 @@ def initialize(
     if optimizer is not None:  # a factory runs first, since "auto" may depend on what it makes
         optimizer = choose_optimizer(optimizer, model_parameters, model, Config())
     job, with_sizes = range(dist.get_world_size()), with_sizes_from(raw_config, mpu, mesh_param)
+    with_sizes = with_stages_from(with_sizes, model, mpu)
     for kind in (TensorAxis, ExpertAxis):
         with_sizes = kind.complete(with_sizes, model, mpu)
     raw_config, settings = settle_config(with_sizes, model, optimizer, lr_scheduler, auto or {}, job)
@@ -117,27 +121,38 @@ def initialize(
     recomputation = Recomputation(model, settings)
     long_context, members = LongContext(model, settings, mpu), dims.sequence * dims.tensor
     tensor_axis, expert_axis = TensorAxis(model, settings, dims, mpu), ExpertAxis(model, settings, dims, mpu)
+    pipeline = PipelineAxis(model, settings, dims, batch) if isinstance(model, PipelineModule) else None
     prepare_reports(settings)
     loader = None
     if training_data is not None:
         collate, drop_last = collate_fn or platform.collate, settings.dataloader_drop_last
         loader = EpochLoader(training_data, batch.micro, collate, data_ranks, drop_last=drop_last, sharing=members)
 
+    if pipeline:  # torch refuses an empty list, and a stage may have nothing to train
+        model_parameters = list(model.parameters() if model_parameters is None else model_parameters) or [
+            {"params": []}
+        ]
     inner = choose_optimizer(optimizer, model_parameters, model, settings)
     trained = trained_parameters(inner, model) if inner else set()
     scheduler = choose_scheduler(lr_scheduler, inner, settings)
-    groups = ProcessGroups(data_ranks, device, timedelta(seconds=settings.shardwise.timeout_seconds))
-    groups.stalls.report_after = settings.shardwise.stall_report_seconds
+    timeout = timedelta(seconds=settings.shardwise.timeout_seconds)
+    groups = ProcessGroups(data_ranks, device, timeout)
+    job_groups = groups if groups.spans_job else ProcessGroups(job, device, timeout)
+    groups.stalls.report_after = job_groups.stalls.report_after = settings.shardwise.stall_report_seconds
     offload = OffloadPlan(zero, groups.streams)
     divisions = tensor_axis.divisions | expert_axis.divisions
     specs = specs_for(model, trained, mesh, zero, precision, compute.kept_in_fp32, offload, divisions)
-    plans = plan_units(platform.describe(specs, trained), zero)
+    root = platform.describe(specs, trained)
+    plans = plan_units(dataclasses.replace(root, is_container=True) if pipeline else root, zero)
     rule = choose_rule(inner, specs, offload, precision, settings) if inner else None
 
     coordinator = groups.coordinator(enabled=settings.shardwise.rank_agreement)
-    groups.coordinator().wait(Call(Level.COLLECTIVE, "initialize"))  # whatever each rank's config says of agreement
-    coordinator.require_same("config", dict(_config_facts(settings.model_dump(exclude=_MONITORS), "")))
+    everyone = job_groups.coordinator()  # whatever each rank's config says of agreement
+    everyone.wait(Call(Level.COLLECTIVE, "initialize"))
+    everyone.require_same("config", dict(_config_facts(settings.model_dump(exclude=_MONITORS), "")))
     check_model("initialize", coordinator, model, plans, {"optimizer": type(inner).__name__})
+    if pipeline:
+        plans = pipeline.find_ties(plans, everyone)
     check_disk = functools.partial(offload.check, coordinator.share_json)
     offload.try_out(coordinator.share_json)
 
@@ -149,6 +164,8 @@ def initialize(
     settle = torch.get_device_module(device).synchronize if settings.wall_clock_breakdown else None
     timeline = Timeline(platform.profiler_range, settle)
     sharded = ShardedModel(platform, groups, coordinator, budgets=budgets, timeline=timeline)
+    if job_groups is not groups:
+        sharded.job, sharded.job_groups = everyone, job_groups
     agreeing = coordinator if settings.shardwise.rank_agreement else None
     sequence_group = SequenceGroup(groups, dims, Dim.SEQUENCE, agreeing, gathers=zero.stage == 3)
     tensor_group = PeerGroup(groups, dims, Dim.TENSOR, agreeing, gathers=zero.stage == 3)
@@ -171,9 +188,10 @@ def initialize(
             inner, sharded, OptimizerShards(inner, sharded, choose_again, rule), offload, scaler, settings
         )
         platform.wrap(model, "zero_grad", functools.partial(_zero_grad, outer))
+    runner = pipeline.install(sharded, compute, offload, outer) if pipeline else None
     engine = Engine(given, sharded, outer, compute, raw_config, settings, batch)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
-    engine.sequence_group = sequence_group
+    engine.sequence_group, engine._pipeline = sequence_group, runner
     if isinstance(driver := sharded.driver, BackwardDriver):
         driver.peer_groups = [group for group in (sequence_group, tensor_group, expert_group) if group.size > 1]
         driver.ranks_sharing_loss = members if long_context.members_share_loss else dims.tensor

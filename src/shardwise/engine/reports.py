@@ -50,8 +50,8 @@ class Reports:
         self._config = config
         self._model = model
         self._profiler: torch.profiler.profile | None = None
-        self._monitors = Monitors(config) if model.coordinator.rank == 0 else None
-        self._is_monitored = any(model.coordinator.share_json(bool(self._monitors)))
+        self._monitors = Monitors(config) if model.job.rank == 0 else None
+        self._is_monitored = any(model.job.share_json(bool(self._monitors)))
         self._interval = config.steps_per_print or (1 if config.wall_clock_breakdown else float("inf"))
         self._flops: FlopsProfiler | None = None
         self.timer = ThroughputTimer()
@@ -84,7 +84,7 @@ class Reports:
                 "grad_norm": optimizer.gradient_norm,
             }
             self._monitors.write(values | dataclasses.asdict(self._unlogged.end(self._reading)), samples)
-        if self._model.coordinator.rank != 0 or not self._is_printed(steps):
+        if self._model.job.rank != 0 or not self._is_printed(steps):
             return
         rates = ", ".join(
             f"{float(group['lr']):.3g}" for group in optimizer.param_groups if group.get("lr") is not None
@@ -117,7 +117,7 @@ class Reports:
                 )
             except OSError as error:  # on one rank, in the middle of a step
                 logger.warning("the FLOPs profile was not written: %s", error)
-        elif wanted.enabled and steps_done == wanted.profile_step and self._model.coordinator.rank == 0:
+        elif wanted.enabled and steps_done == wanted.profile_step and self._model.job.rank == 0:
             self._flops = FlopsProfiler(self._model.platform.module, None, wanted.recompute_fwd_factor)
             self._flops.counts_evaluation = False
             self._flops.start_profile()
@@ -126,7 +126,7 @@ class Reports:
         if self._profiler and (trace := self._config.shardwise.trace):
             profiler, self._profiler = self._profiler, None
             profiler.stop()
-            profiler.export_chrome_trace(str(Path(trace.path) / f"rank{self._model.coordinator.rank}.json"))
+            profiler.export_chrome_trace(str(Path(trace.path) / f"rank{self._model.job.rank}.json"))
 
     def _move_trace(self, steps_done: int) -> None:
         trace = self._config.shardwise.trace

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: each stage of ranks holds some of a model's layers."""
