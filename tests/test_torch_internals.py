@@ -330,6 +330,14 @@ def _default_timeout():
     return internals.default_timeout()
 
 
+def test_the_orders_of_pipeline_schedules():
+    first, last = internals.pipeline_order("1F1B", 2, 1, 2)
+    assert first[:4] == [(0, "F", 0), (0, "F", 1), (0, "B", 0), (0, "B", 1)]
+    assert [kind for _, kind, _ in last[:4]] == ["F", "B", "F", "B"]
+    for order, chunks in zip(internals.pipeline_order("DualPipeV", 2, 2, 4), ({0, 3}, {1, 2}), strict=True):
+        assert {chunk for chunk, _, _ in order} == chunks and {kind for _, kind, _ in order} <= set("FBIW")
+
+
 def test_process_groups():
     assert run_ranks(1, _default_timeout) == [timedelta(seconds=90)]
     mesh = internals.mesh_without_groups("cpu", torch.arange(4, 10).view(2, 3), ["a", "b"])

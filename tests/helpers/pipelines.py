@@ -8,7 +8,7 @@ from twin import Twin, config_for, sgd
 import shardwise
 from shardwise import LayerSpec, PipelineModule, TiedLayerSpec
 
-WORDS, WIDTH = 19, 6
+WORDS, WIDTH, CLIP = 19, 6, 0.25
 
 
 class Block(nn.Module):
@@ -72,11 +72,11 @@ class Job:
         torch.manual_seed(dist.get_rank())
         options = {"partition_method": "uniform", "loss_fn": loss_fn, **(module or {})}
         self.module = PipelineModule(specs(), stages, **options)
-        self.config = config_for(zero, count, settings.pop("zero_options", None), gradient_clipping=0.5, **settings)
+        self.config = config_for(zero, count, settings.pop("zero_options", None), gradient_clipping=CLIP, **settings)
         self.engine = shardwise.initialize(model=self.module, optimizer=optimizer, config=self.config)[0]
         plain = Plain(specs())
         plain.load_state_dict(shardwise.full_state_dict(self.module))
-        self.twin, self.data, self.loss_fn, self.seen = Twin(plain, optimizer, clip=0.5), data, options["loss_fn"], 0
+        self.twin, self.data, self.loss_fn, self.seen = Twin(plain, optimizer, clip=CLIP), data, options["loss_fn"], 0
 
     def next_batches(self):
         """This rank's, and those of all."""
@@ -94,11 +94,32 @@ class Job:
             loss, expected = self.engine.train_batch(own), self.plain_loss(everyone)
             expected.backward()
             norm = self.twin.update()
-            assert norm > self.twin.clip
+            assert norm > self.twin.clip, norm
             close = {"rtol": 10 * tolerance, "atol": 0}
             torch.testing.assert_close(loss.cpu(), expected.detach(), **close)
             torch.testing.assert_close(float(self.engine.get_global_grad_norm()), norm, **close)
         self.twin.assert_matches(self.engine, atol=tolerance)
+
+    def assert_evaluates_alike(self):
+        own, everyone = self.next_batches()
+        torch.testing.assert_close(self.engine.eval_batch(own).cpu(), self.plain_loss(everyone).detach())
+
+    def assert_skips_an_overflow(self, rank):
+        """One gradient of one micro-batch is infinite, on one rank, in a weight that no other stage depends on."""
+        engine, before = self.engine, shardwise.full_state_dict(self.module)
+        scale, poisons = engine.optimizer.cur_scale, [torch.inf] * (dist.get_rank() == rank)
+
+        def poison(norm, inputs, output):
+            extra = norm.bias.sum() * 0
+            extra.register_hook(lambda gradient: gradient + (poisons.pop() if poisons else 0))
+            return output + extra
+
+        norm = next(module for module in self.module.modules() if isinstance(module, nn.LayerNorm))
+        with norm.register_forward_hook(poison):
+            assert engine.train_batch(self.next_batches()[0]).isfinite()
+        assert not poisons and not engine.was_step_applied()
+        assert (engine.skipped_steps, engine.optimizer.cur_scale) == (1, scale / 2)
+        torch.testing.assert_close(shardwise.full_state_dict(self.module), before, rtol=0, atol=0)
 
     def assert_ties_are_equal(self):
         """To the bit, on every rank that has them."""

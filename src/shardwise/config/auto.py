@@ -29,6 +29,7 @@ _DEFAULTS: dict[str, Any] = {
     "optimizer.params.betas": [0.9, 0.999],
     "optimizer.params.eps": 1e-8,
     "optimizer.params.weight_decay": 0.0,
+    "pipeline.stages": 0,
     "scheduler.params.warmup_min_lr": 0.0,
     "scheduler.params.warmup_min_ratio": 0.0,
     **{

@@ -22,6 +22,8 @@ def reconcile(config: Config, findings: Findings) -> Config:
     if "activation_checkpointing" in findings.lines and not config.shardwise.recompute_activations:
         advice = "applies only where the model calls checkpointing.checkpoint; or set shardwise.recompute_activations"
         findings.add("notice", "activation_checkpointing", advice)
+    if "ZeroBubble" in (config.pipeline.schedule or ""):
+        findings.add("notice", "pipeline.schedule", "its order is kept, but backward is not split, so bubbles remain")
     own = config.shardwise
     if own.tile_size and not (own.tiled_loss or own.tiled_mlp or config.sequence_parallel_size > 1):
         findings.add("warning", "shardwise.tile_size", "has no effect without shardwise.tiled_loss or tiled_mlp")

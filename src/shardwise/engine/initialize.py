@@ -103,6 +103,9 @@ def initialize(
     optimizer, model_parameters, lr_scheduler = map(platform.to_torch, (optimizer, model_parameters, lr_scheduler))
     raw_config = read_config(_the_one_config(args, config, config_params), allow_repeats=True)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    if isinstance(model, PipelineModule):  # torch refuses an empty list, and a stage may have nothing to train
+        model_parameters = list(model.parameters() if model_parameters is None else model_parameters)
+        model_parameters = model_parameters or [{"params": []}]
     if optimizer is not None:  # a factory runs first, since "auto" may depend on what it makes
         optimizer = choose_optimizer(optimizer, model_parameters, model, Config())
     job, with_sizes = range(dist.get_world_size()), with_sizes_from(raw_config, mpu, mesh_param)
@@ -128,10 +131,6 @@ def initialize(
         collate, drop_last = collate_fn or platform.collate, settings.dataloader_drop_last
         loader = EpochLoader(training_data, batch.micro, collate, data_ranks, drop_last=drop_last, sharing=members)
 
-    if pipeline:  # torch refuses an empty list, and a stage may have nothing to train
-        model_parameters = list(model.parameters() if model_parameters is None else model_parameters) or [
-            {"params": []}
-        ]
     inner = choose_optimizer(optimizer, model_parameters, model, settings)
     trained = trained_parameters(inner, model) if inner else set()
     scheduler = choose_scheduler(lr_scheduler, inner, settings)
@@ -172,6 +171,7 @@ def initialize(
     expert_group = PeerGroup(groups, dims, Dim.EXPERT, agreeing, gathers=zero.stage == 3)
     tensor_axis.install(tensor_group, platform)
     expert_axis.install(expert_group, platform)
+    sequence_group.has_cut |= dims.coordinate(Dim.PIPELINE, dist.get_rank()) > 0  # the first stage cuts
     long_context.install(sequence_group, platform)
     build_units(
         sharded, plans, values, buffer_dtype=dtype_named(settings.data_types.buffer_dtype), after_unit=check_disk

@@ -68,6 +68,7 @@ class PipelineRunner:
         """All forwards and backwards of one update. `forward` is the engine's."""
         ticks = self._training_ticks(count, self._stage)
         final = [tick.work for tick in ticks if tick.work][-1]
+        self._ties.note_edits()
         awaiting: dict[Pass, tuple[list[torch.Tensor], Any]] = {}
 
         def run(work: Pass, received: Any) -> Any:
@@ -115,12 +116,8 @@ class PipelineRunner:
             columns = zip(*map(tensors_of, results), strict=True)
             means = (self._model.groups.mean(torch.stack(column).float().mean(0)) for column in columns)
             mean = map_tensors(lambda _: next(means), results[0])
-        if to_all_stages:
-            others = [stage for stage in range(self._module.num_stages) if stage != last]
-            received = self._link.trade([(stage, mean) for stage in others] * self.is_last, [last] * (not self.is_last))
-            self._link.flush()
-            mean = received[0] if received else mean
-        return mean
+        others = [stage for stage in range(self._module.num_stages) if stage != last]
+        return self._link.broadcast(mean, last, others) if to_all_stages else mean
 
     @contextlib.contextmanager
     def updating(self, driver: BackwardDriver) -> Iterator[None]:

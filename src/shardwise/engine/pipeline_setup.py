@@ -15,6 +15,7 @@ from shardwise.engine.pipeline import PipelineRunner
 from shardwise.errors import ConfigError
 from shardwise.offload.plan import OffloadPlan
 from shardwise.optim.sharded import ShardedOptimizer
+from shardwise.parallel.pipeline.grid import Grid
 from shardwise.parallel.pipeline.link import Link
 from shardwise.parallel.pipeline.module import PipelineModule
 from shardwise.parallel.pipeline.schedule import training_ticks
@@ -41,7 +42,7 @@ def with_stages_from(raw: Mapping[str, Any], model: nn.Module, mpu: Any) -> Any:
     if stages > 1 and mpu is not None:
         raise ConfigError("mpu does not combine with a pipeline; use the config's tensor_parallel section")
     if (given := section.get("stages")) in (None, 0, "auto"):
-        return raw if stages == 1 and given != "auto" else {**raw, "pipeline": {**section, "stages": stages}}
+        return raw if stages == 1 else {**raw, "pipeline": {**section, "stages": stages}}
     if str(given) != str(stages):
         has = f"has num_stages {stages}" if isinstance(model, PipelineModule) else "is no PipelineModule"
         raise ConfigError(f"pipeline.stages is {given}, but the model {has}")
@@ -76,6 +77,7 @@ class PipelineAxis:
         interval = config.pipeline.activation_checkpoint_interval or module.activation_checkpoint_interval
         module.activation_checkpoint_interval = interval or int(config.shardwise.recompute_activations)
         module.activation_checkpoint_func = module.activation_checkpoint_func or checkpoint
+        module.grid = Grid(self._dims, module.global_rank)
         model.job_barrier("the end of sharding")
         link = Link(model.job_groups, self._dims)
         self._ties.copy_first_values(link)

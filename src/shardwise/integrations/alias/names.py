@@ -3,6 +3,7 @@
 import os
 import re
 
+from shardwise.integrations.alias.pipeline_names import PIPELINE_NAMES
 from shardwise.integrations.alias.sequence_names import SEQUENCE_NAMES
 
 VERSION = "0.20.3"
@@ -75,7 +76,7 @@ ENVIRONMENT_FILE = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
 
 _OFFERED = {
     "": {
-        **_from("shardwise", "add_config_arguments init_distributed initialize"),
+        **_from("shardwise", "PipelineModule add_config_arguments init_distributed initialize"),
         **_from(
             __name__,
             version="VERSION",
@@ -139,6 +140,7 @@ _OFFERED = {
         get_fp32_state_dict_from_zero_checkpoint get_model_state_file get_optim_files
         load_state_dict_from_zero_checkpoint""",
     ),
+    **PIPELINE_NAMES,
     "zero": _ZERO,
     **SEQUENCE_NAMES,
 }

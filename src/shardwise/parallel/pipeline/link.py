@@ -44,6 +44,7 @@ class Link:
         pipelines = dims.groups(Dim.PIPELINE, range(dims.world_size))
         self.device = job.device
         self._ranks = dims.group(Dim.PIPELINE, dist.get_rank())
+        self._stage = self._ranks.index(dist.get_rank())
         self._on_host, self._on_device = job.transport("agree", pipelines), job.transport("exchange", pipelines)
         self._unfinished: deque[Transfer] = deque()
         if self._on_device:  # NCCL needs every rank in a communicator's first operation
@@ -71,6 +72,13 @@ class Link:
         ]
         self._run(self._on_device.exchange(self._messages(sent, received)), wait=bool(senders))
         return values
+
+    def broadcast(self, value: Any, source: int, targets: Sequence[int]) -> Any:
+        """On the `targets`, the value of stage `source`. Every other stage gets its own back."""
+        outgoing = [(stage, value) for stage in targets] if self._stage == source else []
+        received = self.trade(outgoing, [source] * (self._stage in targets))
+        self.flush()
+        return received[0] if received else value
 
     def swap(self, sent: Sequence[tuple[int, torch.Tensor]], received: Sequence[tuple[int, torch.Tensor]]) -> None:
         """Send and fill contiguous tensors on the device, whose sizes both ends know."""

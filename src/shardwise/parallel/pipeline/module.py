@@ -11,8 +11,10 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import nn
 
+from shardwise.distributed.dims import ParallelDims
 from shardwise.distributed.startup import init_distributed
 from shardwise.errors import ConfigError, UsageError
+from shardwise.parallel.pipeline.grid import Grid
 from shardwise.parallel.pipeline.layers import Layer, LayerSpec, TiedLayerSpec
 from shardwise.parallel.pipeline.partition import partition
 
@@ -41,6 +43,7 @@ class PipelineModule(nn.Module):
 
     Attributes:
         stage_id: This rank's stage.
+        grid: Its place among the ranks, for a sampler. Other axes count from `initialize` on.
         parts: The first layer of each chunk, and then the number of layers.
         stage_of_chunk: The stage that holds each chunk.
     """
@@ -67,7 +70,8 @@ class PipelineModule(nn.Module):
         init_distributed()
         self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.num_stages = _count_stages(num_stages, topology, self.world_size)
-        self.stage_id = self.global_rank // (self.world_size // self.num_stages)
+        self.grid = Grid(ParallelDims(self.world_size, self.num_stages), self.global_rank)
+        self.stage_id = self.grid.get_stage_id()
         if chunks_per_stage < 1 or (v_shape and chunks_per_stage > 2):
             raise ConfigError(f"chunks_per_stage cannot be {chunks_per_stage}" + " with v_shape" * v_shape)
         stages = list(range(self.num_stages))
@@ -105,6 +109,10 @@ class PipelineModule(nn.Module):
                     call = functools.partial(self.activation_checkpoint_func or _checkpoint, call)
                 inputs = call(*inputs) if spread else call(inputs)
         return inputs
+
+    def mpu(self) -> Grid:
+        """The same as `grid`."""
+        return self.grid
 
     def _numbers(self, chunk: int) -> range:
         return range(self.parts[chunk], self.parts[chunk + 1])

@@ -4,7 +4,7 @@ Each has a flat buffer to itself, so that counterparts on those stages own the s
 same values, add their gradients in the same order and run the same kernels, and so stay equal to the bit.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +32,7 @@ class _Tie:
     parameter: ShardedParameter | None
     """None on the other stages."""
     edits_seen: int = 0
+    was_edited: bool = False
 
 
 class Ties:
@@ -39,8 +40,14 @@ class Ties:
         """Collective over the job. It changes nothing, and raises on all ranks."""
         self._module, self._stage = module, module.stage_id
         own = {module.first_names.get(p.name, p.name): p for plan in plans for p in plan.parameters}
-        everyone = job.share_json({name: _kept_as(parameter) for name, parameter in own.items()})
-        by_stage: list[Mapping[str, str]] = [everyone[rank] for rank in dims.group(Dim.PIPELINE, 0)]
+        buffers = [name for name, _ in module.tied_modules.named_buffers("tied_modules")]
+        everyone = job.share_json([{name: _kept_as(parameter) for name, parameter in own.items()}, buffers])
+        by_stage, all_buffers = zip(*(everyone[rank] for rank in dims.group(Dim.PIPELINE, 0)), strict=True)
+        self._buffers = {
+            name: [stage for stage, theirs in enumerate(all_buffers) if name in theirs]
+            for names in all_buffers
+            for name in names
+        }
         if empty := [stage for stage, names in enumerate(by_stage) if not names]:
             raise ConfigError(
                 f"pipeline stage {empty[0]} has no parameters; use fewer stages or another partition_method"
@@ -75,12 +82,15 @@ class Ties:
     def copy_first_values(self, link: Link) -> None:
         """Start every copy from that of the first stage. Collective over the job, after a barrier."""
         for tie in self._ties:
-            first, *others = tie.stages
-            whole = tie.parameter.full_master() if tie.parameter and self._stage == first else None
-            received = link.trade([(s, whole) for s in others if whole is not None], [first] * (self._stage in others))
-            link.flush()
-            if tie.parameter and received:
-                tie.parameter.write(received[0])
+            whole = tie.parameter.full_master() if tie.parameter and self._stage == tie.stages[0] else None
+            whole = link.broadcast(whole, tie.stages[0], tie.stages[1:])
+            if tie.parameter and self._stage != tie.stages[0]:
+                tie.parameter.write(whole)
+        for name, (first, *others) in self._buffers.items():
+            buffer = self._module.get_buffer(name) if self._stage in (first, *others) else None
+            value = link.broadcast(buffer, first, others)
+            if buffer is not None and value is not buffer:
+                buffer.copy_(value)
 
     def add_gradients(self, link: Link, optimizer: Optimizer) -> None:
         """Give every copy the sum of the stages' gradients. Collective over the job, once reductions have ended."""
@@ -100,6 +110,14 @@ class Ties:
                 self._require_equal(tie, link)
             if any(have_gradients):
                 self._add(tie, link, int(max(sizes)))
+
+    def note_edits(self) -> None:
+        """Before a step's first backward, at whose end a stage forgets what its ranks have written."""
+        for tie in self._ties:
+            if parameter := tie.parameter:
+                tie.was_edited = parameter.edit_count != tie.edits_seen or parameter.may_be_edited()
+                if parameter.model.coordinator.size == 1 and not parameter.unit.reshards:
+                    parameter.forget_writes()  # no other rank has to hear of them
 
     def note_update(self) -> None:
         for tie in self._ties:
@@ -168,6 +186,5 @@ def _condition(tie: _Tie, optimizer: Optimizer) -> list[float]:
         for group in optimizer.param_groups
         if any(tensor is parameter.tensor for tensor in group["params"])
     ]
-    edited = parameter.edit_count != tie.edits_seen or parameter.may_be_edited()
     size = 0 if gradient is None else gradient.numel()
-    return [size, gradient is not None, edited, digest([options, parameter.tensor.requires_grad])]
+    return [size, gradient is not None, tie.was_edited, digest([options, parameter.tensor.requires_grad])]
