@@ -67,7 +67,8 @@ def main():
         pipe.TiedLayerSpec("embedding", Embedding, words, width, forward_fn=to_logits),
     ]
     # Both engines get the same cut and first values. Neither is made to seed its forwards.
-    model = pipe.PipelineModule(layers, num_stages=2, loss_fn=loss_fn, seed_layers=True, partition_method="uniform")
+    seeding = {"seed_layers": True, "seed_fn": torch.manual_seed}
+    model = pipe.PipelineModule(layers, num_stages=2, loss_fn=loss_fn, **seeding, partition_method="uniform")
     model.seed_layers = False
     config = {
         "train_micro_batch_size_per_gpu": 1,

@@ -31,7 +31,8 @@ layers = [
     TiedLayerSpec("words", nn.Embedding, 23, 8, forward_fn=lambda embedding, x: x @ embedding.weight.T),
 ]
 topology = PipeDataParallelTopology(num_pp=2, num_dp=dist.get_world_size() // 2)
-model = PipelineModule(layers, topology=topology, loss_fn=loss_fn, seed_layers=True, partition_method="type:block")
+seeding = {"seed_layers": True, "seed_fn": torch.manual_seed}  # DeepSpeed's own fails on the integers of its cuts
+model = PipelineModule(layers, topology=topology, loss_fn=loss_fn, **seeding, partition_method="type:block")
 config = {
     "train_micro_batch_size_per_gpu": 2,
     "gradient_accumulation_steps": 3,
