@@ -330,6 +330,20 @@ def _default_timeout():
     return internals.default_timeout()
 
 
+def _count_collectives():
+    group = torch.distributed.new_group([0])
+    assert internals.all_process_groups() == [torch.distributed.group.WORLD, group]
+    before = internals.collectives_so_far(group)
+    torch.distributed.all_reduce(torch.ones(1))
+    assert internals.collectives_so_far(group) == before
+    torch.distributed.all_reduce(torch.ones(1), group=group)
+    assert internals.collectives_so_far(group) > before
+
+
+def test_each_group_counts_its_collectives():
+    run_ranks(1, _count_collectives)
+
+
 def test_process_groups():
     assert run_ranks(1, _default_timeout) == [timedelta(seconds=90)]
     mesh = internals.mesh_without_groups("cpu", torch.arange(4, 10).view(2, 3), ["a", "b"])

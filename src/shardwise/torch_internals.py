@@ -241,6 +241,19 @@ def leave_unscaling_to_grad_scaler(optimizer: Any) -> None:
 # Process groups
 
 
+def all_process_groups() -> list[dist.ProcessGroup]:
+    """Those that this rank is in."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def collectives_so_far(group: dist.ProcessGroup) -> int:
+    """A number that grows with each collective of the group, or 0 if its backend does not count."""
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:
+        return 0
+
+
 def default_timeout() -> timedelta:
     world: Any = dist.group.WORLD
     timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout

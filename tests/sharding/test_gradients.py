@@ -274,5 +274,5 @@ def _exchanges(stage):
 
 
 def test_a_script_that_touches_nothing_adds_no_exchange():
-    """Beside the reductions: one to finish them, the end of backward, the step's barrier, and its statistics."""
-    assert run_ranks(2, _exchanges, 2) == [4, 4]
+    """Beside the reductions: one to finish them, the end of backward, and the step's barrier with its statistics."""
+    assert run_ranks(2, _exchanges, 2) == [3, 3]

@@ -190,6 +190,7 @@ class Shardwise(Block):
         25, "Without a dynamic loss scale, stop after this many steps in a row with non-finite gradients."
     )
     rank_agreement: Flag = _key(True, "Ranks agree before they communicate. Switch off only if they never diverge.")
+    shared_memory: Flag = _key(True, "CPU ranks on one Linux host exchange weights and gradients through memory.")
     timeout_seconds: Annotated[float, Field(gt=0, le=1e9), AS_NUMBER] = _key(1800, "How long to wait for a rank.")
     stall_report_seconds: PositiveAmount = _key(60, "After a wait this long, print the missing ranks and their stacks.")
     trace: Trace | None = _key(None, "Record some steps with torch's profiler.")

@@ -1,64 +1,39 @@
 """Ranks say what they need before they communicate, so that a collective is never matched by call order alone.
 
-In a *round* every rank sends every other a few integers: its requests, or the call that it is waiting in. All then
+In a *round* the ranks gather a few integers from each: its requests, or the call that it is waiting in. All then
 carry out the union of the requests in one order. A waiting rank keeps serving rounds until the others have caught up.
-A round in which a rank is absent is *void*: nothing is served.
+A round in which a rank is absent is *void*: nothing is served. Rounds that repeat are replayed instead of held.
 """
 
 import contextlib
 import hashlib
 import itertools
 import json
-import struct
 import threading
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from shardwise.distributed.messages import MESSAGE_BYTES, MOST_NUMBERS, MOST_REQUESTS, Heard, Message, Pass
+from shardwise.distributed.messages import Call as Call
+from shardwise.distributed.messages import Level as Level
+from shardwise.distributed.messages import Request as Request
+from shardwise.distributed.replay import Replay
 from shardwise.distributed.streams import finish
 from shardwise.distributed.transports import Transport
 from shardwise.distributed.watchdog import Patience, Watchdog, is_blocked
 from shardwise.errors import RankLostError, RankMismatchError
 
-Request = tuple[int, int]
-"""An action, and the number of what it acts on. Lower actions are served first."""
-
-_REQUESTS_PER_ROUND = 16
 _PATIENCE_WITH_COMPUTATION = 3.0
-_MESSAGE = struct.Struct(f"<200piB??B{2 * _REQUESTS_PER_ROUND}i")
-
-
-class Level(IntEnum):
-    """When all ranks wait, those at the lowest level go on: they may yet reach the calls that the others wait in."""
-
-    RUNNING = 0
-    FORWARD = 1
-    METHOD = 2
-    BACKWARD = 3
-    COLLECTIVE = 4
-    JOINED = 5
-    ABSENT = 6
-    """The rank's script is elsewhere, and its watchdog stands in."""
-    EXITED = 7
-
-
-@dataclass(frozen=True)
-class Call:
-    level: Level
-    name: str
-    open_to_joined: bool = False
-    """A rank that has run out of data may take part without having made the call."""
-    has_news: bool = False
-    """At the end of a backward: the ranks must confer, even if all are in the same call."""
-
-
+_PATIENCE_WITH_ANYTHING = 60.0
+# Among more ranks, digests go first, and messages follow only if they differ.
+_FEW_RANKS = 32
 _RUNNING, _ABSENT, _EXITED = (Call(level, "") for level in (Level.RUNNING, Level.ABSENT, Level.EXITED))
 
 
@@ -83,7 +58,7 @@ class Server(Protocol):
 class Registry:
     """The models on one set of ranks, numbered alike on all. A rank that waits in one serves the others too."""
 
-    def __init__(self, hang_up: Callable[[], None]) -> None:
+    def __init__(self, hang_up: Callable[[], None], count_collectives: Callable[[], int]) -> None:
         self.hang_up = hang_up
         self.numbers = itertools.count()
         self.servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
@@ -96,6 +71,9 @@ class Registry:
         """So far. All ranks count alike."""
         self.last_present = time.monotonic()
         self.last_was_void = False
+        self.replay = Replay(count_collectives)
+        self.replayed_for: Server | None = None
+        """It must outlive what is due, even if the script drops it."""
         self.may_be_read = False
         """A model has weights that no rank holds whole."""
 
@@ -117,6 +95,12 @@ class Coordinator:
         """Held by a thread while it schedules, communicates or changes shards. The rank is never absent meanwhile."""
         self.rank = transport.index if transport else 0
         self.size = transport.size if transport else 1
+        self.numbers_heard: Any = None
+
+    @property
+    def can_carry_numbers(self) -> bool:
+        """The next `wait` starts with a round, before anything is served."""
+        return self._enabled and not self._registry.replay.due
 
     @property
     def editing(self) -> bool:
@@ -133,34 +117,48 @@ class Coordinator:
     def served_by(self, server: Server) -> None:
         self._registry.servers[self.number] = server
 
-    def request(self, requests: Sequence[Request], patience: Patience | None = None) -> bool:
-        """Have every rank serve these requests, and serve theirs. Returns False if, with `patience`, one was absent."""
-        batches = (requests[at : at + _REQUESTS_PER_ROUND] for at in range(0, len(requests), _REQUESTS_PER_ROUND))
-        return all(self._round(_RUNNING, batch, patience) for batch in batches)
+    def request(self, requests: Sequence[Request], patience: Patience | None = None, during: Pass = Pass.NONE) -> bool:
+        """Have every rank serve these requests, and serve theirs. With `patience`, False means to do without them."""
+        batches = (tuple(requests[at : at + MOST_REQUESTS]) for at in range(0, len(requests), MOST_REQUESTS))
+        return all(self._round(Message(self.number, _RUNNING, batch, during), patience) for batch in batches)
 
-    def wait(self, call: Call, patience: Patience | None = None) -> Call:
-        """Serve other ranks until this one may go on. Returns `call`, or the one that a joined rank must share."""
-        while True:
-            if not (waiting := self._round(call, [], patience)):
-                return call
-            models, calls = zip(*waiting, strict=True)
-            lowest: Call = min(calls, key=lambda other: other.level)
+    def wait(
+        self, call: Call, patience: Patience | None = None, during: Pass = Pass.NONE, numbers: Sequence[float] = ()
+    ) -> Call:
+        """Serve other ranks until this one may go on. Returns `call`, or the one that a joined rank must share.
+
+        If all ranks bring `numbers`, and none has to serve another first, they are in `numbers_heard` afterwards.
+        """
+        self.numbers_heard = None
+        while heard := self._round(Message(self.number, call, (), during, bool(numbers)), patience, numbers):
+            if numbers and heard.numbers is not None and all(theirs.has_numbers for theirs in heard.messages):
+                self.numbers_heard = heard.numbers[:, : len(numbers)]
+            waiting, numbers = {(theirs.model, theirs.call) for theirs in heard.messages}, ()
+            lowest = min((theirs.call for theirs in heard.messages), key=lambda other: other.level)
             if lowest.level >= Level.COLLECTIVE:
-                apart = len(set(models)) > 1
-                if apart or any(c != lowest and not (c.level == Level.JOINED and lowest.open_to_joined) for c in calls):
-                    names = [c.name + f" of model {model}" * apart for model, c in waiting]
+                apart = len({model for model, _ in waiting}) > 1
+                others = [c for _, c in waiting if not (c.level == Level.JOINED and lowest.open_to_joined)]
+                if apart or any(other != lowest for other in others):
+                    each = map(heard.of, range(self.size))
+                    names = [theirs.call.name + f" of model {theirs.model}" * apart for theirs in each]
                     raise RankMismatchError(f"every rank must make this call together, but {describe_by_rank(names)}")
                 return lowest
-            if lowest.level == Level.BACKWARD and (lowest.has_news or len(set(waiting)) > 1):
+            if lowest.level == Level.BACKWARD and (lowest.has_news or len(waiting) > 1):
                 for model in sorted({model for model, other in waiting if other.level == Level.BACKWARD}):
                     self._registry.server(model).confer_after_backward()
             if call.level == lowest.level:
-                return call
+                break
+        return call
 
     def serve_once(self, call: Call, ranks: Sequence[int]) -> list[Call]:
         """Take part in one round, and return what each of these ranks is in."""
-        calls = self._round(call, [], None)
-        return [calls[rank][1] for rank in ranks]
+        heard = self._round(Message(self.number, call), None)
+        assert heard
+        return [heard.of(rank).call for rank in ranks]
+
+    def never_replay(self) -> None:
+        """For a model whose ranks wait for each other outside rounds. All ranks call it, after a barrier."""
+        self._registry.replay.enabled = False
 
     def share(self, row: torch.Tensor) -> torch.Tensor:
         """Stack every rank's 1-D CPU tensor. All ranks must be known to be here, as after a barrier."""
@@ -168,15 +166,16 @@ class Coordinator:
             return row.unsqueeze(0)
         if self._registry.lost:
             raise self._registry.lost  # the connections are closed, and another attempt would blame the wrong rank
-        table = torch.cat([row] * self.size)
+        table = row.new_empty(self.size, len(row))
+        table[self.rank] = row
         try:
             with self.lock:
                 self._registry.exchanges += 1
-                finish(self._transport.gather(table))
+                finish(self._transport.gather(table.view(-1)))
         except RankLostError as error:
             self._registry.lost = error
             raise
-        return table.view(self.size, -1)
+        return table
 
     def share_json(self, value: Any) -> list[Any]:
         """Like `share`, for any value that JSON can hold."""
@@ -187,7 +186,7 @@ class Coordinator:
 
     def require_same(self, what: str, facts: Mapping[str, str]) -> None:
         """Raise on every rank, naming the first fact that differs. Their order counts. All ranks must be here."""
-        if len(set(self.share_json(digest(facts)))) == 1:
+        if len(self.share(torch.tensor([digest(facts)], device="cpu")).unique()) == 1:
             return
         everyone = self.share_json(facts)
         for name in dict.fromkeys(name for theirs in everyone for name in theirs):
@@ -226,66 +225,106 @@ class Coordinator:
             servers = [server for held in registry.servers.valuerefs() if (server := held())]
             least = _PATIENCE_WITH_COMPUTATION * any(server.is_computing for server in servers)
             is_away = time.monotonic() - registry.last_present >= max(patience.seconds, least)
-            is_away &= not any(server.in_optimizer_step for server in servers)
+            is_away &= not any(server.in_optimizer_step for server in servers) and not registry.replay.due
             if registry.exchanges == number and is_away and (not patience.only_if_blocked or is_blocked()):
                 with contextlib.suppress(RankLostError):  # the script hears of it in its next round
-                    self._exchange(_ABSENT, [])
+                    self._exchange(Message(self.number, _ABSENT))
             return registry.exchanges > number
         finally:
             self.lock.release()
 
-    def stay_until_all_exit(self) -> None:
-        """At exit: be absent from every round, since another rank may yet read weights."""
-        with contextlib.suppress(RankLostError):
-            while any(call.level != Level.EXITED for _, call, _ in self._exchange(_EXITED, [])):
-                pass
-
-    def _round(self, call: Call, requests: Sequence[Request], patience: Patience | None) -> list[tuple[int, Call]]:
-        """Serve what any rank asks for. Returns each rank's model and call, or nothing if `patience` ran out."""
+    def keep_up(self) -> None:
+        """On the watchdog's thread: serve what is due, if the script may be waiting for a rank that waits for that."""
         registry = self._registry
+        if not registry.replay.due or registry.lost or not self.lock.acquire(blocking=False):
+            return
+        try:
+            away = time.monotonic() - registry.last_present
+            if away >= _PATIENCE_WITH_ANYTHING or (away >= _PATIENCE_WITH_COMPUTATION and is_blocked()):
+                with contextlib.suppress(Exception), torch.no_grad():  # the script hears of it in its next round
+                    self._serve_in_turn(registry.replay.take_ahead())
+        finally:
+            self.lock.release()
+
+    def stay_until_all_exit(self) -> bool:
+        """At exit: be absent from every round, since another rank may yet read weights. Returns whether all did."""
+        with contextlib.suppress(RankLostError):
+            while True:
+                heard = self._exchange(Message(self.number, _EXITED))
+                if all(theirs.call.level == Level.EXITED for theirs in heard.messages):
+                    return True
+        return False
+
+    def _round(self, message: Message, patience: Patience | None, numbers: Sequence[float] = ()) -> Heard | None:
+        """Serve what any rank asks for. Returns None if, with `patience`, this rank must go on alone."""
+        registry, replay = self._registry, self._registry.replay
         registry.editing = False
         if not self._enabled:
-            return self._serve([(self.number, call, requests)])
+            self._serve([message])
+            return Heard([message])
         with self.lock:
+            message = replay.marked(message)
+            if replay.due and not registry.lost:
+                if replay.follows(message):
+                    self._serve_in_turn([message])
+                    return Heard([message])
+                can_go_alone = message.during <= Pass.FORWARD
+                self._serve_in_turn(replay.take_ahead(to_the_end=not can_go_alone))
+                if can_go_alone:
+                    if not message.requests:
+                        replay.end_forward()
+                    return None
             while True:
                 if patience and registry.watchdog:
                     registry.watchdog.round_begins(registry.exchanges, patience, after_void=registry.last_was_void)
-                messages = self._exchange(call, requests)
+                heard = self._exchange(message, numbers)
                 if patience and registry.watchdog:
                     registry.watchdog.round_ends()
-                levels = [theirs.level for _, theirs, _ in messages]
-                registry.last_was_void = max(levels) >= Level.ABSENT
+                highest = max(theirs.call.level for theirs in heard.messages)
+                registry.last_was_void = highest >= Level.ABSENT
                 if not registry.last_was_void:
                     registry.last_present = time.monotonic()
-                    return self._serve(messages)
+                    self._serve(heard.messages)
+                    return heard
                 if patience:
-                    return []
-                if Level.EXITED in levels:
-                    raise RankLostError(f"rank {self.rank} needs rank {levels.index(Level.EXITED)}, which has exited")
+                    return None
+                if highest == Level.EXITED:
+                    gone = next(rank for rank in range(self.size) if heard.of(rank).call.level == highest)
+                    raise RankLostError(f"rank {self.rank} needs rank {gone}, which has exited")
 
-    def _serve(self, messages: Sequence[tuple[int, Call, Sequence[Request]]]) -> list[tuple[int, Call]]:
+    def _serve_in_turn(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            self._serve([message])
+            self._registry.last_present = time.monotonic()
+
+    def _serve(self, messages: Sequence[Message]) -> None:
         unions: dict[int, list[Request]] = {}
-        for model, _, theirs in messages:
-            if theirs:
-                unions.setdefault(model, []).extend(theirs)
+        for message in messages:
+            if message.requests:
+                unions.setdefault(message.model, []).extend(message.requests)
         for model, union in unions.items():
             server = self._registry.server(model)
             with self.counted_on():
                 server.serve(sorted(dict.fromkeys(union), key=lambda request: request[0]))
-        return [(model, theirs) for model, theirs, _ in messages]
 
-    def _exchange(self, call: Call, requests: Sequence[Request]) -> list[tuple[int, Call, Sequence[Request]]]:
-        numbers = [number for request in requests for number in request]
-        numbers += [0] * (2 * _REQUESTS_PER_ROUND - len(numbers))
-        message = _MESSAGE.pack(
-            call.name.encode(), self.number, call.level, call.open_to_joined, call.has_news, len(requests), *numbers
-        )
-        table = self.share(torch.frombuffer(bytearray(message), dtype=torch.uint8)).numpy().tobytes()
-        messages: list[tuple[int, Call, Sequence[Request]]] = []
-        for name, model, level, open_to_joined, has_news, count, *numbers in _MESSAGE.iter_unpack(table):
-            theirs = Call(Level(level), name.decode(errors="replace"), open_to_joined, has_news)
-            messages.append((model, theirs, list(zip(numbers[: 2 * count : 2], numbers[1::2], strict=False))))
-        return messages
+    def _exchange(self, message: Message, numbers: Sequence[float] = ()) -> Heard:
+        registry = self._registry
+        with self.lock:
+            own = (message := message._replace(has_strayed=registry.replay.has_strayed)).to_bytes()
+            tail = np.array([*numbers, *[0.0] * (MOST_NUMBERS - len(numbers))], dtype=np.float64).tobytes()
+            head = own if self.size <= _FEW_RANKS else hashlib.sha256(own).digest()[:8]
+            table = self._share_bytes(head + tail)
+            heads, all_numbers = table[:, : len(head)], table[:, len(head) :].view(np.float64)
+            if (heads == heads[0]).all():
+                heard = Heard([message], None, all_numbers)
+            else:
+                heard = Heard.decode(heads if len(head) == MESSAGE_BYTES else self._share_bytes(own), all_numbers)
+            registry.replay.note(heard)
+            registry.replayed_for = registry.servers.get(message.model) if registry.replay.due else None
+        return heard
+
+    def _share_bytes(self, row: bytes) -> Any:
+        return self.share(torch.frombuffer(bytearray(row), dtype=torch.uint8)).numpy()
 
 
 def digest(value: Any) -> int:

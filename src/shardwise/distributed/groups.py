@@ -12,14 +12,15 @@ import torch.distributed as dist
 from shardwise.distributed.connections import STAY_SECONDS, Connections
 from shardwise.distributed.coordinator import Coordinator
 from shardwise.distributed.pool import BufferPool
+from shardwise.distributed.shared_memory import SharedMemoryTransport
 from shardwise.distributed.side_channel import Question
 from shardwise.distributed.stalls import Stalls
 from shardwise.distributed.startup import has_nccl
 from shardwise.distributed.streams import Streams, finish
 from shardwise.distributed.threads import patient_network_threads
-from shardwise.distributed.transports import CollectiveTransport, PeerTransport, Transport, own_range
+from shardwise.distributed.transports import CollectiveTransport, DoublingTransport, PeerTransport, Transport, own_range
 from shardwise.errors import RankLostError
-from shardwise.torch_internals import default_timeout
+from shardwise.torch_internals import all_process_groups, collectives_so_far, default_timeout
 
 Purpose = Literal["agree", "gather", "reduce", "exchange", "side channel"]
 
@@ -32,6 +33,11 @@ class _Shared:
         """By their ranks. Two models that agreed apart could each wait for ever in a round of its own."""
         self.streams: dict[torch.device, Streams] = {}
         """Two models with streams of their own could run collectives at once."""
+        self.own_groups: set[dist.ProcessGroup] = set()
+
+    def count_collectives(self) -> int:
+        """Those of the script, and of its other libraries."""
+        return sum(collectives_so_far(group) for group in all_process_groups() if group not in self.own_groups)
 
 
 _OF_JOB: "weakref.WeakKeyDictionary[Any, _Shared]" = weakref.WeakKeyDictionary()
@@ -54,12 +60,16 @@ class ProcessGroups:
         self.device = device
         self.spans_job = len(self.ranks) == dist.get_world_size()
         self._timeout = timeout or default_timeout()
-        shared = _Shared() if private else _OF_JOB.setdefault(dist.group.WORLD, _Shared())
-        self._connections = shared.connections.setdefault(self.ranks, Connections())
+        self._job = _OF_JOB.setdefault(dist.group.WORLD, _Shared())
+        shared = _Shared() if private else self._job
+        self._connections = shared.connections.setdefault(self.ranks, Connections(shared.count_collectives))
         self.streams = shared.streams.setdefault(device, Streams(device))
         self.pool = BufferPool(self.streams)
         self.stalls = self._connections.stalls
+        self.shares_memory = True
+        """With the CPU ranks of this host. It applies to the transports that are asked for from then on."""
         self._private = private
+        self._transports: dict[object, Transport] = {}
 
     def coordinator(self, *, enabled: bool = True) -> Coordinator:
         """Collective over the mesh on first use."""
@@ -68,7 +78,7 @@ class ProcessGroups:
             group, tags = self._connect("agree", [self.ranks], on_cpu=True)
             absent, at_exit = (
                 Coordinator(
-                    PeerTransport(group, tags, BufferPool(self.streams), timeout, Stalls()), connections.registry
+                    DoublingTransport(group, tags, BufferPool(self.streams), timeout, Stalls()), connections.registry
                 )
                 for timeout in (self._timeout, timedelta(seconds=STAY_SECONDS))
             )
@@ -100,11 +110,21 @@ class ProcessGroups:
         """The transport of this rank's group, or None if it is alone. Collective over the mesh on first use."""
         if len(groups[0]) == 1:
             return None
+        if (key := (purpose, *map(tuple, groups))) not in self._transports:
+            self._transports[key] = self._new_transport(purpose, groups)
+        return self._transports[key]
+
+    def _new_transport(self, purpose: Purpose, groups: Sequence[Sequence[int]]) -> Transport:
         on_cpu = purpose == "agree" or self.device.type == "cpu"
         group, tags = self._connect(purpose, groups, on_cpu=on_cpu)
-        if on_cpu:
-            return PeerTransport(group, tags, self.pool, self._timeout, self.stalls)
-        return CollectiveTransport(group, self.streams)
+        if not on_cpu:
+            return CollectiveTransport(group, self.streams)
+        arguments = group, tags, self.pool, self._timeout, self.stalls
+        if purpose == "agree":
+            return DoublingTransport(*arguments)
+        if self.shares_memory:
+            return SharedMemoryTransport(self._connections.slots[group], *arguments)
+        return PeerTransport(*arguments)
 
     def default_transport(self) -> Transport | None:
         """The script's own NCCL communicator, if that joins exactly these ranks."""
@@ -154,6 +174,7 @@ class ProcessGroups:
                 else:
                     own = next(ranks for ranks in members if dist.get_rank() in ranks)
                     group = dist.new_group(own, timeout, backend, use_local_synchronization=True)
+            self._job.own_groups.add(group)
             self._connections.groups[key] = group, itertools.count()
             self._connections.on_gloo += [group] * (on_cpu and purpose != "side channel")
         return self._connections.groups[key]

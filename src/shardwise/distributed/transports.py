@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from shardwise.distributed.pool import BufferPool
 from shardwise.distributed.stalls import Stalls
-from shardwise.distributed.streams import Streams, Transfer
+from shardwise.distributed.streams import Streams, Transfer, finish
 from shardwise.errors import RankLostError
 
 # Half values are summed in fp32 a piece at a time, so that the temporary stays in cache.
@@ -19,6 +19,7 @@ _SUM_PIECE = 1 << 17
 _UNUSED_TAG = 2**30
 # Up to this many ranks, usually of one machine, sending each its own part costs what a ring does.
 _FEW_RANKS = 8
+_ASKED_DIRECTLY = 4
 
 
 class Message(NamedTuple):
@@ -81,21 +82,23 @@ class PeerTransport:
         spares = [self._pool.take(mean.numel(), full.dtype, full.device) for _ in self._peers[1:]]
         first = mean if mean.dtype == full.dtype else self._pool.take(mean.numel(), full.dtype, full.device)
         yield from self._swap([ranges[peer] for peer in self._peers], [first, *spares])
-        _write_mean([first, *spares, ranges[self.index]], mean)
+        write_mean([first, *spares, ranges[self.index]], mean)
         for spare in spares if first is mean else [first, *spares]:
             self._pool.give_back(spare)
 
     def exchange(self, messages: Sequence[Message]) -> Transfer:
         yield from self._post([(self._places[rank], tensor, is_outgoing) for rank, tensor, is_outgoing in messages])
 
-    def _swap(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> Transfer:
-        pairs = zip(self._peers, outgoing, incoming, strict=True)
+    def _swap(
+        self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], peers: Sequence[int] | None = None
+    ) -> Transfer:
+        pairs = zip(self._peers if peers is None else peers, outgoing, incoming, strict=True)
         yield from self._post(
             [end for peer, sent, received in pairs for end in ((peer, received, False), (peer, sent, True))]
         )
 
-    def _post(self, messages: Sequence[tuple[int, torch.Tensor, bool]]) -> Transfer:
-        tag = next(self._tags) % _UNUSED_TAG
+    def _post(self, messages: Sequence[tuple[int, torch.Tensor, bool]], tag: int | None = None) -> Transfer:
+        tag = next(self._tags) % _UNUSED_TAG if tag is None else tag
         posted = []
         try:
             for peer, tensor, is_outgoing in messages:
@@ -127,6 +130,25 @@ class PeerTransport:
         )
 
 
+class DoublingTransport(PeerTransport):
+    """For a few numbers from each rank. Bruck's all-gather takes log2(size) messages, and has no time to yield."""
+
+    def gather(self, full: torch.Tensor) -> Transfer:
+        if self.size <= _ASKED_DIRECTLY:
+            yield from super().gather(full)
+            return
+        rows, known = full.view(self.size, -1), 1
+        rotated = torch.empty_like(rows)
+        rotated[0] = rows[self.index]
+        while known < self.size:
+            count, ahead, behind = min(known, self.size - known), self.index + known, self.index - known
+            arriving = (ahead % self.size, rotated[known : known + count], False)
+            finish(self._post([arriving, (behind % self.size, rotated[:count], True)]))
+            known += count
+        rows[self.index :], rows[: self.index] = rotated.split([self.size - self.index, self.index])
+        yield
+
+
 def hang_up(group: dist.ProcessGroup) -> None:
     """Make every wait of the other ranks of a gloo group fail at once. gloo closes all connections at a timeout."""
     with contextlib.suppress(RuntimeError):
@@ -134,7 +156,7 @@ def hang_up(group: dist.ProcessGroup) -> None:
         group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def _write_mean(terms: Sequence[torch.Tensor], mean: torch.Tensor) -> None:
+def write_mean(terms: Sequence[torch.Tensor], mean: torch.Tensor) -> None:
     """`mean` may be the first term."""
     if len(terms) == 2 and terms[0].dtype == mean.dtype:
         torch.lerp(terms[0], terms[1], 0.5, out=mean)  # one pass, which computes half values in fp32

@@ -33,8 +33,15 @@ class _Impatient:
 
 
 class Watchdog:
-    def __init__(self, channel: SideChannel, stalls: Stalls, stand_in: Callable[[int, Patience], bool]) -> None:
-        """`stand_in` returns whether that round is dealt with."""
+    def __init__(
+        self,
+        channel: SideChannel,
+        stalls: Stalls,
+        stand_in: Callable[[int, Patience], bool],
+        keep_up: Callable[[], None],
+    ) -> None:
+        """`stand_in` returns whether that round is dealt with. `keep_up` is called regularly."""
+        self._keep_up = keep_up
         self._channel = channel
         self._stalls = stalls
         self._stand_in = stand_in
@@ -86,6 +93,7 @@ class Watchdog:
             now, own = time.monotonic(), self._own
             if own and own.round_number != asked_for and now - own.since >= own.patience.seconds:
                 self._ask_to_stand_in(asked_for := own.round_number, own.patience)
+            self._keep_up()
             for number, patience in sorted(self._asked.copy().items()):
                 if self._stand_in(number, patience):
                     self._asked.pop(number)

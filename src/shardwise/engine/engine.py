@@ -466,6 +466,7 @@ class Engine(nn.Module):
             return self._sharded.platform.visit(None, method, args, kwargs)
 
     def _update(self, call: str, lr_kwargs: dict[str, Any] | None) -> None:
+        self._training().optimizer.window.request = self._auto_saver.request(self.global_steps + 1)
         with self._sharded.timeline.phase("update"):
             self._training().optimizer.barrier(call)
         self._finish_window(lr_kwargs, short=call == FLUSH)

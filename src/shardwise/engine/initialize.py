@@ -128,6 +128,7 @@ def initialize(
     scheduler = choose_scheduler(lr_scheduler, inner, settings)
     groups = ProcessGroups(data_ranks, device, timedelta(seconds=settings.shardwise.timeout_seconds))
     groups.stalls.report_after = settings.shardwise.stall_report_seconds
+    groups.shares_memory = settings.shardwise.shared_memory
     offload = OffloadPlan(zero, groups.streams)
     divisions = tensor_axis.divisions | expert_axis.divisions
     specs = specs_for(model, trained, mesh, zero, precision, compute.kept_in_fp32, offload, divisions)

@@ -16,7 +16,7 @@ from shardwise.optim.clipping import clip_coefficient, sum_of_squares
 from shardwise.optim.rows import ShardRow
 from shardwise.optim.schedules import set_rate
 from shardwise.optim.shards import OptimizerShards
-from shardwise.optim.window import StepStatistics, Window, gather_statistics
+from shardwise.optim.window import StepStatistics, Window, add_up, own_numbers
 from shardwise.optim.zero_calls import ZeroCalls
 from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.precision.loss_scaler import LossScaler
@@ -48,6 +48,8 @@ class ShardedOptimizer(ZeroCalls):
         self.gradient_norm: float | None = None
         self.consecutive_skips = 0
         self._model = model
+        self._table: Any = None
+        """Every rank's numbers, if they came with the barrier before this update."""
         self._offload = offload
         self._config = config
         self._redirect("step", lambda _, *args, **kwargs: ShardedOptimizer.step(self, *args, **kwargs))
@@ -107,18 +109,32 @@ class ShardedOptimizer(ZeroCalls):
         self._model.platform.recover()
         self.shards.refresh()
         self._model.gradients.send()
-        self._model.barrier(call, open_to_joined=call in (STEP, FLUSH))
+        model, updates, numbers = self._model, call in (STEP, FLUSH), list[float]()
+        if updates and model.coordinator.can_carry_numbers and not model.executor.is_reducing:  # it saves an exchange
+            model.groups.streams.host_waits_for_copies()
+            with torch.no_grad(), self._offload.on_host_cores():
+                numbers = self._own_numbers(norm=True, joined=False)
+        model.barrier(call, open_to_joined=updates, numbers=numbers)
+        self._table = model.coordinator.numbers_heard
 
-    def measure(self, *, norm: bool = True, short: bool = False, joined: bool = False) -> StepStatistics:
+    def measure(
+        self, *, norm: bool = True, short: bool = False, joined: bool = False, table: Any = None
+    ) -> StepStatistics:
         """The first pass over the gradients. All ranks must be past a barrier."""
+        coordinator = self._model.coordinator
+        if table is None:
+            own = torch.tensor(self._own_numbers(norm=norm, joined=joined), dtype=torch.float64, device="cpu")
+            table = coordinator.share(own).numpy()
+        return add_up(coordinator, table, self.shards.rates(), short=short)
+
+    def _own_numbers(self, *, norm: bool, joined: bool) -> list[float]:
         squares = torch.zeros((), dtype=torch.float64, device=self._model.groups.device)
         by_copies: dict[int, list[torch.Tensor]] = {}
         for row, gradient in self._with_gradients() if norm else ():
             by_copies.setdefault(row.parameter.buffer.placement.replicas, []).append(gradient)
         for copies, gradients in by_copies.items():
             squares += sum_of_squares(gradients, squares.device, self._offload.pipeline) / copies
-        return gather_statistics(
-            self._model.coordinator,
+        return own_numbers(
             self.window,
             sum_of_squares=squares + math.inf if self._model.gradients.overflow_was_edited else squares,
             options=self.shards.options_digest(),
@@ -126,7 +142,6 @@ class ShardedOptimizer(ZeroCalls):
                 [self.shards.membership_digest, self._model.gradients.used(), self._model.edits.fingerprint()]
             ),
             rates=self.shards.rates(),
-            short=short,
             joined=joined,
         )
 
@@ -139,11 +154,12 @@ class ShardedOptimizer(ZeroCalls):
     def update(self, *, short: bool = False, joined: bool = False) -> StepStatistics:
         """Check, clip, update and clear, after a barrier. A `short` window that is empty is no step."""
         with self._model.timeline.range("update"), self._model.edits.changing(), self._offload.on_host_cores():
+            table, self._table = self._table, None
             self._check_nothing_was_changed_behind_us()
             if joined:  # the ranks that still have data may have unfrozen a parameter
                 self.shards.refresh()
             try:
-                totals = self.measure(short=short, joined=joined)
+                totals = self.measure(short=short, joined=joined, table=table)
                 if not totals.ranks_agree:
                     self._name_the_difference()
                 if totals.micro_batches or not short:

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 
 from shardwise.distributed.coordinator import Coordinator, describe_by_rank, digest
@@ -55,57 +57,60 @@ class StepStatistics:
     """The highest of any rank."""
 
 
-def gather_statistics(
-    coordinator: Coordinator,
-    window: Window,
-    *,
-    sum_of_squares: torch.Tensor,
-    options: int,
-    membership: int,
-    rates: Sequence[float],
-    short: bool,
-    joined: bool,
-) -> StepStatistics:
-    """Add up all ranks' windows, in one exchange. `options` and `membership` are digests, for the ranks to compare."""
+def own_numbers(
+    window: Window, *, sum_of_squares: torch.Tensor, options: int, membership: int, rates: Sequence[float], joined: bool
+) -> list[float]:
+    """This rank's row of the table. `options` and `membership` are digests, for the ranks to compare."""
     loss_sum = torch.zeros_like(sum_of_squares) if window.loss_sum is None else window.loss_sum.to(sum_of_squares)
     measured = torch.stack([sum_of_squares, loss_sum]).tolist()  # a step's only wait for the device
     counts = [window.share, window.weighted, window.unweighted, window.unscaled, window.discards, joined]
-    counts += [window.loss_sum is not None, window.request, options, membership, digest(rates)]
-    table = coordinator.share(torch.tensor([*measured, *counts], dtype=torch.float64, device="cpu")).T.tolist()
-    squares, losses, shares, weighted, unweighted, unscaled, discards, have_joined, has_loss, requests = table[:-3]
-    option_prints, membership_prints, rate_prints = table[-3:]
-    if len(set(discards)) > 1:
+    return [*measured, *counts, window.loss_sum is not None, window.request, options, membership, digest(rates)]
+
+
+@np.errstate(all="ignore")
+def add_up(coordinator: Coordinator, table: Any, rates: Sequence[float], *, short: bool) -> StepStatistics:
+    """`table` is an array of every rank's `own_numbers`."""
+    squares, losses, shares, weighted, unweighted, unscaled, discards, have_joined, has_loss, requests = table.T[:-3]
+    option_prints, membership_prints, rate_prints = table.T[-3:]
+    if _differ(discards):
         dropped = describe_by_rank([f"{count:g} time(s)" for count in discards], "dropped them")
         raise RankMismatchError(
             f"gradients were dropped on some ranks only, by zero_grad or a backward that raised ({dropped})"
         )
-    if any(unscaled):
+    if unscaled.any():
         raise UsageError("fp16 gradients need the loss scale: call engine.backward(loss), not loss.backward()")
-    if any(weighted) and any(unweighted):
+    if weighted.any() and unweighted.any():
         raise UsageError("pass `weight` to every backward between two updates, on every rank, or to none")
-    if not any(weighted):
-        shares = [min(share, 1.0) if short or any(have_joined) else 1.0 for share in shares]
-    active = [rank for rank, has_joined in enumerate(have_joined) if not has_joined]
-    agree = len({option_prints[rank] for rank in active}) <= 1 and len(set(membership_prints)) == 1
-    all_rates = coordinator.share_json(rates) if len(set(rate_prints)) > 1 else [list(rates)] * len(shares)
-    if agree and not all(_are_close(all_rates[rank], all_rates[active[0]]) for rank in active[1:]):
-        raise RankMismatchError(
-            f"ranks would update with different learning rates ({describe_by_rank(list(map(str, all_rates)), 'has')}); "
-            "pass the scheduler to initialize, or step it alike on all ranks"
-        )
-    leader = max(active or range(len(shares)), key=lambda rank: weighted[rank] + unweighted[rank])
-    divisor = sum(shares) / len(shares) or 1.0
+    if not weighted.any():
+        shares = shares.clip(max=1.0) if short or have_joined.any() else np.ones_like(shares)
+    active, counts = have_joined == 0, weighted + unweighted
+    agree = not (_differ(option_prints[active]) or _differ(membership_prints))
+    if _differ(rate_prints):
+        all_rates = coordinator.share_json(rates)
+        compared = [theirs for theirs, is_active in zip(all_rates, active, strict=True) if is_active]
+        if agree and not all(_are_close(theirs, compared[0]) for theirs in compared):
+            raise RankMismatchError(
+                "ranks would update with different learning rates "
+                f"({describe_by_rank(list(map(str, all_rates)), 'has')}); "
+                "pass the scheduler to initialize, or step it alike on all ranks"
+            )
+        rates = all_rates[np.where(active | ~active.any(), counts, -1).argmax()]
+    divisor = float(shares.mean()) or 1.0
     return StepStatistics(
-        sum_of_squares=sum(squares),
+        sum_of_squares=float(squares.sum()),
         divisor=divisor,
-        mean_share=sum(shares) / sum(weighted) if any(weighted) else 0.0,
-        micro_batches=round(sum(weighted) + sum(unweighted)),
-        loss=sum(losses) / len(losses) / divisor if any(has_loss) else None,
-        ranks_with_bad_loss=[rank for rank, loss in enumerate(losses) if not math.isfinite(loss)],
-        rates=all_rates[leader],
+        mean_share=float(shares.sum() / weighted.sum()) if weighted.any() else 0.0,
+        micro_batches=round(float(counts.sum())),
+        loss=float(losses.mean()) / divisor if has_loss.any() else None,
+        ranks_with_bad_loss=np.flatnonzero(~np.isfinite(losses)).tolist(),
+        rates=list(rates),
         ranks_agree=agree,
-        request=int(max(requests)),
+        request=int(requests.max()),
     )
+
+
+def _differ(column: Any) -> bool:
+    return bool((column != column[:1]).any())
 
 
 def _are_close(rates: Sequence[float], others: Sequence[float]) -> bool:

@@ -68,6 +68,8 @@ class PeerGroup:
         self._places = [groups.ranks.index(member) for member in self._members]
         self._numbers, self._tensors = _connect(groups, dims.groups(dim, dims.stage(rank)))
         self._coordinator = coordinator
+        if coordinator and self.size > 1:
+            coordinator.never_replay()
         self._rounds_in_forward = gathers or self.size == len(groups.ranks)
         self.node_after_exchanges = 0
         self._exchange = f"the {dim.value}{_EXCHANGE}"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardwise.distributed.coordinator import Call, Level, Request
+from shardwise.distributed.messages import Pass
 from shardwise.distributed.streams import Transfer, finish
 from shardwise.distributed.watchdog import Patience
 from shardwise.errors import RankMismatchError
@@ -44,6 +45,7 @@ class Executor:
         self._pool, self._streams = model.groups.pool, model.groups.streams
         self._publication = model.publication
         self._timeline = model.timeline
+        self.in_backward = False
         self._wanted: Sequence[int] = ()
         self._phase: Phase = "on_demand"
         self._last_gathered: int | None = None
@@ -119,13 +121,18 @@ class Executor:
     def end_backward(self, outcome: str, *, has_news: bool) -> None:
         if self._reductions:
             self._request([(_Action.DRAIN, 0)])
+        self.in_backward = False
         self._wait(Call(Level.BACKWARD, outcome, has_news=has_news))
 
-    def barrier(self, call: Call) -> Call:
+    @property
+    def is_reducing(self) -> bool:
+        return bool(self._reductions)
+
+    def barrier(self, call: Call, numbers: Sequence[float] = ()) -> Call:
         """Wait for all ranks to make this call. No reduction or copy is in flight afterwards."""
         self._publication.finish()
         try:
-            met = self._wait(call)
+            met = self._wait(call, None, numbers)
         except RankMismatchError:
             self._drain()
             raise
@@ -157,11 +164,16 @@ class Executor:
     def _request(self, requests: Sequence[Request], patience: Patience | None = None) -> None:
         if requests:
             with self._timeline.waiting():
-                self._coordinator.request(requests, patience)
+                self._coordinator.request(requests, patience, self._pass(patience))
 
-    def _wait(self, call: Call, patience: Patience | None = None) -> Call:
+    def _wait(self, call: Call, patience: Patience | None = None, numbers: Sequence[float] = ()) -> Call:
         with self._timeline.waiting():
-            return self._coordinator.wait(call, patience)
+            return self._coordinator.wait(call, patience, self._pass(patience) if patience else Pass.NONE, numbers)
+
+    def _pass(self, patience: Patience | None) -> Pass:
+        if patience is None:
+            return Pass.BACKWARD if self.in_backward else Pass.NONE
+        return Pass.FORWARD if torch.is_grad_enabled() and self._model.platform.module.training else Pass.EVALUATION
 
     def serve(self, requests: list[Request]) -> None:
         for_others: list[Transfer] = []

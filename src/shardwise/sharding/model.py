@@ -89,9 +89,9 @@ class ShardedModel:
             parameter.number = len(self.parameters)
             self.parameters.append(parameter)
 
-    def barrier(self, name: str, *, open_to_joined: bool = False) -> None:
+    def barrier(self, name: str, *, open_to_joined: bool = False, numbers: Sequence[float] = ()) -> None:
         """Wait until all ranks have made the same call, or raise on all if they cannot."""
-        self.executor.barrier(Call(Level.COLLECTIVE, name, open_to_joined))
+        self.executor.barrier(Call(Level.COLLECTIVE, name, open_to_joined), numbers)
 
     def serve(self, requests: list[Request]) -> None:
         self.executor.serve(requests)
@@ -136,6 +136,7 @@ class ShardedModel:
 
     def begin_backward(self) -> None:
         self.in_optimizer_step = False  # one may have raised, or have called a closure
+        self.executor.in_backward = True
         self.addressed.clear()
         self.gradients.before_backward()
         self.driver.backward_started()
@@ -157,7 +158,7 @@ class ShardedModel:
             self.gradients.run_post_hooks()
             self.strangers.refuse_gradients()
         finally:
-            self._ending_backward = False
+            self._ending_backward = self.executor.in_backward = False
 
     def confer_after_backward(self) -> None:
         self.gradients.confer()
