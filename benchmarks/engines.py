@@ -22,6 +22,8 @@ _HOST = {"device": "cpu", "pin_memory": True}
 VARIANTS: dict[str, dict[str, Any]] = {
     "unfused": {"shardwise": {"fused_step": False}},
     "native-matmul": {"shardwise": {"cpu_fp32_matmul": False}},
+    "messages": {"shardwise": {"shared_memory": False}},
+    "no-agreement": {"shardwise": {"rank_agreement": False}},
     "no-prefetch": {"zero_optimization": {"stage3_prefetch_bucket_size": 0}},
     "offload": {"zero_optimization": {"offload_optimizer": _HOST, "offload_param": _HOST}},
     "disk": {"zero_optimization": {"offload_optimizer": _DISK, "offload_param": _DISK}},

@@ -1,6 +1,6 @@
 """The models and batches that are timed. Weights are random and dropout is off, so that losses can be compared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,11 +47,12 @@ class Deep(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(1000, width)
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.route: Sequence[int] = range(depth)
 
     def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         x = self.embedding(input_ids)
-        for layer in self.layers:
-            x = x + layer(x).tanh() / len(self.layers)
+        for number in self.route:
+            x = x + self.layers[number](x).tanh() / len(self.layers)
         return {"loss": x.float().square().mean()}
 
 

@@ -139,11 +139,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def gradient_is_returned(leaf: torch.Tensor) -> bool:
-    """Inside backward: whether `torch.autograd.grad` asked for this leaf, so that nothing will accumulate."""
+def gradient_is_returned(leaf: torch.Tensor | Node) -> bool:
+    """Inside backward: whether `torch.autograd.grad` asked for this leaf, or its node, so that none accumulates."""
     try:
         with torch.enable_grad():
-            _C._will_engine_execute_node(get_gradient_edge(leaf).node)
+            _C._will_engine_execute_node(leaf if isinstance(leaf, Node) else get_gradient_edge(leaf).node)
     except RuntimeError:
         return True
     return False

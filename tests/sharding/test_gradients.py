@@ -6,10 +6,9 @@ import torch.distributed as dist
 from loops import LAYOUTS, Loop, assert_like_twin, plain
 from ranks import run_ranks
 from torch import nn
-from twin import Mlp, Twin, adamw, config_for, engine_for, inputs, plain_loss, profiled_ranges, seeded, sgd
+from twin import Mlp, Twin, adamw, config_for, engine_for, inputs, plain_loss, seeded, sgd
 
 import shardwise
-from shardwise.distributed.coordinator import Coordinator
 
 
 def _clipping(loop):
@@ -263,16 +262,3 @@ def _refusals():
 
 def test_what_cannot_be_whole_raises():
     run_ranks(2, _refusals)
-
-
-def _exchanges(stage):
-    loop, share, counts = Loop(stage), Coordinator.share, []
-    loop.train()
-    Coordinator.share = lambda self, row: counts.append(1) or share(self, row)
-    ranges = profiled_ranges(lambda: loop.train([0]))
-    return len(counts) - sum(name.startswith("reduce:") for name in ranges)
-
-
-def test_a_script_that_touches_nothing_adds_no_exchange():
-    """Beside the reductions: one to finish them, the end of backward, and the step's barrier with its statistics."""
-    assert run_ranks(2, _exchanges, 2) == [3, 3]

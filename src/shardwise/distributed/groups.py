@@ -123,7 +123,9 @@ class ProcessGroups:
         if purpose == "agree":
             return DoublingTransport(*arguments)
         if self.shares_memory:
-            return SharedMemoryTransport(self._connections.slots[group], *arguments)
+            return SharedMemoryTransport(
+                *arguments, slots=self._connections.slots[group], is_only_group=len(groups) == 1
+            )
         return PeerTransport(*arguments)
 
     def default_transport(self) -> Transport | None:

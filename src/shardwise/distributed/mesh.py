@@ -1,5 +1,6 @@
 """The named axes that ranks are arranged along, and a buffer's placement on them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -74,15 +75,11 @@ class Placement:
 
     def groups(self, axis: Axis) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along this axis."""
-        size, stride = self._size_and_stride(axis)
-        firsts = [place for place in range(len(self.ranks)) if place // stride % size == 0]
-        return [self.ranks[first : first + stride * size : stride] for first in firsts]
+        return _groups(self.ranks, *self._size_and_stride(axis))
 
     def state_groups(self) -> list[tuple[int, ...]]:
         """The sets of ranks that hold one copy of the state between them, each in the order of their ranges."""
-        shards, count = self.weight_shards, self.state_shards
-        copies = [self.ranks[first : first + count] for first in range(0, len(self.ranks), count)]
-        return [tuple(rank for shard in range(shards) for rank in copy[shard::shards]) for copy in copies]
+        return _state_groups(self.ranks, self.weight_shards, self.state_shards)
 
     def coordinate(self, rank: int, axis: Axis) -> int:
         size, stride = self._size_and_stride(axis)
@@ -114,3 +111,16 @@ class Placement:
         if axis is Axis.OPTIMIZER_SHARD:
             return self.optimizer_shards, self.weight_shards
         return self.replicas, self.state_shards
+
+
+# Every buffer asks for the same few, and there may be thousands of ranks.
+@functools.lru_cache(64)
+def _groups(ranks: tuple[int, ...], size: int, stride: int) -> list[tuple[int, ...]]:
+    firsts = [place for place in range(len(ranks)) if place // stride % size == 0]
+    return [ranks[first : first + stride * size : stride] for first in firsts]
+
+
+@functools.lru_cache(64)
+def _state_groups(ranks: tuple[int, ...], shards: int, count: int) -> list[tuple[int, ...]]:
+    copies = [ranks[first : first + count] for first in range(0, len(ranks), count)]
+    return [tuple(rank for shard in range(shards) for rank in copy[shard::shards]) for copy in copies]

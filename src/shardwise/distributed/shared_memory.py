@@ -86,8 +86,9 @@ class SharedMemoryTransport(PeerTransport):
     Ranks on other hosts get messages. So does the signal that a piece is ready, by which a lost rank is noticed.
     """
 
-    def __init__(self, slots: Slots, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any, slots: Slots, is_only_group: bool) -> None:
         super().__init__(*arguments)
+        self._is_only_group = is_only_group
         self._slots = slots
 
     def gather(self, full: torch.Tensor) -> Transfer:
@@ -121,7 +122,11 @@ class SharedMemoryTransport(PeerTransport):
         del terms
         while received:
             self._pool.give_back(received.popitem()[1])
-        yield
+        if not (self._is_only_group and self.ends_at_once(full.nbytes)):
+            yield  # all ranks of the mesh must start a reduction's next phase in the same round
+
+    def ends_at_once(self, size: int) -> bool:
+        return size >= _WORTH_SHARING * self.size and len(self._slots.of or ()) == self.size
 
     def _near(self, full: torch.Tensor) -> list[int]:
         if full.nbytes < _WORTH_SHARING * self.size:

@@ -47,6 +47,9 @@ class Transport(Protocol):
     def reduce_scatter(self, full: torch.Tensor, mean: torch.Tensor) -> Transfer:
         """Write the mean over ranks of this rank's range to `mean`. `full` is only read."""
 
+    def ends_at_once(self, size: int) -> bool:
+        """Whether a transfer of a buffer of so many bytes is over when it first yields."""
+
 
 def own_range(full: torch.Tensor, transport: Transport) -> torch.Tensor:
     return full.view(transport.size, -1)[transport.index]
@@ -88,6 +91,9 @@ class PeerTransport:
 
     def exchange(self, messages: Sequence[Message]) -> Transfer:
         yield from self._post([(self._places[rank], tensor, is_outgoing) for rank, tensor, is_outgoing in messages])
+
+    def ends_at_once(self, size: int) -> bool:
+        return False
 
     def _swap(
         self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], peers: Sequence[int] | None = None
@@ -208,6 +214,9 @@ class CollectiveTransport:
             _reduce_scatter(total, full.to(wide), group=self._in_turn())
         torch.div(total, self.size, out=mean)
         yield
+
+    def ends_at_once(self, size: int) -> bool:
+        return False
 
     def _in_turn(self) -> dist.ProcessGroup:
         self._streams.before_collective()

@@ -31,10 +31,13 @@ class _Action(IntEnum):
     READ = 2
     SCATTER = 3
     AVERAGE_REPLICAS = 4
-    DRAIN = 5
+    AVERAGE_ROWS = 5
+    """Its number is that of the buffer, times `_EXPONENTS`, plus the binary logarithm of the rows to make room for."""
+    DRAIN = 6
 
 
 _DONE = object()
+_EXPONENTS = 32
 
 
 class Executor:
@@ -67,6 +70,8 @@ class Executor:
                 self._units[unit].bind()
 
     def prefetch(self, units: Sequence[int], phase: Phase) -> None:
+        if phase != "pinned":  # a gather that does not run beside the computation would only take memory sooner
+            units = [unit for unit in units if not any(map(_gathers_at_once, self._units[unit].buffers))]
         self._gather(_Action.PREFETCH, units, phase)
 
     def read(self, parameter: int) -> torch.Tensor:
@@ -101,6 +106,9 @@ class Executor:
                 gradients, number = buffer.gradients, buffer.number
                 if reach >= Sync.SHARDS and gradients.has_local:
                     requests.append((_Action.SCATTER, number))
+                elif reach >= Sync.SHARDS and gradients.rows:
+                    exponent = gradients.rows.capacity.bit_length() - 1
+                    requests.append((_Action.AVERAGE_ROWS, number * _EXPONENTS + exponent))
                 stale = gradients.has_local or gradients.replicas_differ
                 if reach == Sync.REPLICAS and buffer.placement.replicas > 1 and stale:
                     requests.append((_Action.AVERAGE_REPLICAS, number))
@@ -189,6 +197,8 @@ class Executor:
                 self._read.update({number: box} if number in self._read else {})
             elif action in (_Action.SCATTER, _Action.AVERAGE_REPLICAS):
                 self._start_reduction(number, scatter=action == _Action.SCATTER)
+            elif action == _Action.AVERAGE_ROWS:
+                self._average_rows(*divmod(number, _EXPONENTS))
         if any(action == _Action.DRAIN for action, _ in requests):
             self._drain()
         elif any(action > _Action.READ for action, _ in requests):
@@ -219,6 +229,14 @@ class Executor:
                 self._reductions[gradients] = transfer
                 self._advance(gradients)
 
+    def _average_rows(self, number: int, exponent: int) -> None:
+        buffer = self._buffers[number]
+        buffer.start_training()
+        with self._timeline.range(f"reduce:{buffer.parameters[0].unit.name}"):
+            while buffer.gradients in self._reductions:
+                self._advance(buffer.gradients)
+            buffer.gradients.average_rows(1 << exponent)
+
     def _advance(self, gradients: FlatGradients) -> None:
         if gradients in self._reductions and next(self._reductions[gradients], _DONE) is _DONE:
             del self._reductions[gradients]
@@ -228,3 +246,8 @@ class Executor:
             while self._reductions:
                 for gradients in list(self._reductions):
                     self._advance(gradients)
+
+
+def _gathers_at_once(buffer: FlatBuffer) -> bool:
+    size = len(buffer.layout.whole) * buffer.storage.dtypes.compute.itemsize
+    return buffer.gather_over is not None and buffer.gather_over.ends_at_once(size)

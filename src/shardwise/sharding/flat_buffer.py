@@ -11,6 +11,7 @@ from shardwise.sharding.flat_gradients import FlatGradients
 from shardwise.sharding.flat_weights import FlatWeights
 from shardwise.sharding.layout import lay_out
 from shardwise.sharding.parameter import ShardedParameter
+from shardwise.sharding.row_gradients import SMALLEST_TABLE, RowGradients
 
 
 class FlatBuffer:
@@ -65,6 +66,13 @@ class FlatBuffer:
         shape, strides, start = self._places[index]
         return state.as_strided(shape, strides, int(state.storage_offset()) + start)
 
+    def _rows(self) -> RowGradients | None:
+        first, groups = self.parameters[0], self._groups
+        is_table = len(self.parameters) == 1 and first.is_table and first.spec.local_numel > SMALLEST_TABLE
+        if not is_table or groups.device.type != "cpu" or first.spec.division.boxes:
+            return None
+        return RowGradients(first.shape, groups.transport("reduce", [self.placement.ranks]))
+
     def _allocate(self, shard: torch.Tensor | None) -> None:
         storage, groups = self.parameters[0].spec.storage, self._groups
         self.storage = storage if self.trainable else storage.frozen()
@@ -73,6 +81,6 @@ class FlatBuffer:
         self._owned = [slot.within(self.layout.state) for slot in self.layout.slots]
         self._is_cut = self.placement.state_shards > 1 or any(p.spec.boxes for p in self.parameters)
         self.weights = FlatWeights(self.layout, self.storage, shard, groups.streams)
-        self.gradients = FlatGradients(self.layout, self.storage, groups, trainable=self.trainable)
+        self.gradients = FlatGradients(self.layout, self.storage, groups, self._rows(), trainable=self.trainable)
         self.gather_over = groups.transport("gather", self.placement.groups(Axis.SHARD))
         self.publish_over = groups.transport("gather", self.placement.groups(Axis.OPTIMIZER_SHARD))

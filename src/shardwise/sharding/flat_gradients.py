@@ -9,6 +9,7 @@ from shardwise.distributed.transports import own_range
 from shardwise.offload.disk import evict
 from shardwise.offload.stores import Store
 from shardwise.sharding.layout import FlatLayout
+from shardwise.sharding.row_gradients import RowGradients
 from shardwise.sharding.spec import Storage
 
 
@@ -18,7 +19,11 @@ class FlatGradients:
     The padding between parameters is never initialised, so read gradients by parameter.
     """
 
-    def __init__(self, layout: FlatLayout, storage: Storage, groups: ProcessGroups, *, trainable: bool) -> None:
+    def __init__(
+        self, layout: FlatLayout, storage: Storage, groups: ProcessGroups, rows: RowGradients | None, *, trainable: bool
+    ) -> None:
+        self.rows = rows
+        """For a buffer that is one large table, on a CPU."""
         self._layout = layout
         self._places = [slot.within(layout.whole) for slot in layout.slots]
         self._dtypes = storage.dtypes
@@ -51,13 +56,20 @@ class FlatGradients:
 
     @property
     def await_reduction(self) -> bool:
-        return self.has_local or self.replicas_differ or (bool(self.used) and self.reduced is None)
+        return self.has_local or bool(self.rows) or self.replicas_differ or (bool(self.used) and self.reduced is None)
 
     def wait_for_host_buffer(self) -> None:
         if self._host_buffer is not None:
             self._streams.host_waits_for_copies()
 
     def add(self, index: int, gradient: torch.Tensor, factor: float) -> None:
+        if gradient.is_sparse and self.rows is not None:
+            self.rows.add(gradient, factor)
+            self.used.add(index)
+            if self.has_local or not self.rows.are_few:
+                self._make_rows_dense()
+            return
+        gradient = gradient.to_dense()
         if self._local is None and factor == 1 and self._can_be_sent_as_it_is(gradient):
             self._local, self._local_is_borrowed = gradient.view(-1), True
         else:
@@ -74,6 +86,7 @@ class FlatGradients:
 
     def scatter(self) -> Transfer:
         """Send off what this rank has so far, which may be nothing but zeros."""
+        self._make_rows_dense()
         buffer = self._take(len(self._layout.whole), self._dtypes.accumulate) if self._local is None else self._local
         for index, place in enumerate(self._places):
             if index not in self._in_local:
@@ -90,6 +103,19 @@ class FlatGradients:
                 self._pool.give_back(buffer)
             buffer = mean
         self._accumulate(buffer)
+
+    def average_rows(self, capacity: int) -> None:
+        """Over all ranks, replicas too. Collective."""
+        assert self.rows is not None
+        buffer = self._take(len(self._layout.state), self._dtypes.gradient).zero_()
+        self.rows.average_into(buffer, self._layout.state, capacity, self._dtypes.reduce)
+        self._accumulate(buffer)
+
+    def _make_rows_dense(self) -> None:
+        if self.rows:
+            dense = self._writable_local()[self._places[0]]
+            self.rows.move_into(dense if self._in_local else dense.zero_())
+            self._in_local.add(0)
 
     def average_replicas(self) -> Transfer:
         """Safe to repeat: the part that is already the same on all replicas is its own mean."""
@@ -138,6 +164,8 @@ class FlatGradients:
             if buffer is not None:
                 self._give_back(buffer)
         self._local = self.reduced = None
+        if self.rows:
+            self.rows.clear()
         self._in_local, self._dropped, self.used = set(), set(), set()
         self.replicas_differ = self._local_is_borrowed = False
 

@@ -38,6 +38,8 @@ class ShardedParameter:
     """Its place in the buffer."""
     number: int
     """Its place in the model, which is the same on all ranks."""
+    is_table = False
+    """Only embeddings hold it, so backward needs none of its weights."""
 
     def __init__(self, name: str, tensor: nn.Parameter, spec: ParameterSpec, *, trainable: bool) -> None:
         self.name = name
@@ -378,7 +380,8 @@ class ShardedParameter:
         if gradient is not None:
             if gradient.shape != self.shape:
                 self.displaced()  # which names the resize
-            self.receive_gradient(gradient.detach().to_dense())
+            keeps_rows = self.buffer.gradients.rows is not None and not (self.hooks or self.post_hooks)
+            self.receive_gradient(gradient.detach() if keeps_rows else gradient.detach().to_dense())
             self.model.gradients.lack_their_graph |= gradient.requires_grad
 
 

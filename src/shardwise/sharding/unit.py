@@ -70,6 +70,8 @@ class Unit:
         )
         trained = sum(parameter.trainable for parameter in self.parameters)
         self.policy = UnitPolicy(size, self.reshards, trained, has_several_modules=len(self.modules) > 1)
+        if self.parameters and all(parameter.is_table for parameter in self.parameters):
+            self.policy.unshard_in_backward, self.policy.reshard_after_forward = False, True
         if self.reshards or any(parameter.is_spread for parameter in self.parameters):
             model.coordinator.expect_reads()
         if size > 1 << 16:

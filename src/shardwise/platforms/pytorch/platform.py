@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from shardwise import torch_internals as internals
 from shardwise.config.schema import Config
 from shardwise.errors import RankLostError, RankMismatchError, UsageError
-from shardwise.platforms.pytorch import graph, saved
+from shardwise.platforms.pytorch import embeddings, graph, saved
 from shardwise.platforms.pytorch.compiled import Compiled
 from shardwise.platforms.pytorch.methods import Wrappers, replace_innermost
 from shardwise.precision.casting import cast_floating
@@ -57,6 +57,11 @@ class TorchPlatform:
             for name, tensor in self.module.named_parameters()
         }
 
+        holders = [(embeddings.is_plain_embedding(m), m.parameters(recurse=False)) for m in self.module.modules()]
+        others = {tensor for is_embedding, tensors in holders if not is_embedding for tensor in tensors}
+        for tensor, parameter in parameters.items():
+            parameter.is_table = tensor not in others and tensor.dim() == 2
+
         def node(module: nn.Module, path: str) -> ModuleNode:
             return ModuleNode(
                 name=path or type(module).__name__,
@@ -93,7 +98,10 @@ class TorchPlatform:
         self._model = model
 
     def finish_building(self) -> None:
-        pass
+        tables = {buffer.parameters[0].tensor for buffer in self._model.buffers if buffer.gradients.rows is not None}
+        for module in self.module.modules() if tables else ():
+            if isinstance(module, nn.Embedding) and not tables.isdisjoint(module.parameters(recurse=False)):
+                self.wrap(module, "forward", functools.partial(embeddings.look_up_rows, module))
 
     def watch_generation(self) -> None:
         """A rank that stops generating early has to go on serving the others until they stop too."""
