@@ -140,11 +140,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def gradient_is_returned(leaf: torch.Tensor) -> bool:
-    """Inside backward: whether `torch.autograd.grad` asked for this leaf, so that nothing will accumulate."""
+def gradient_is_returned(leaf: torch.Tensor | Node) -> bool:
+    """Inside backward: whether `torch.autograd.grad` asked for this leaf, or its node, so that none accumulates."""
     try:
         with torch.enable_grad():
-            _C._will_engine_execute_node(get_gradient_edge(leaf).node)
+            _C._will_engine_execute_node(leaf if isinstance(leaf, Node) else get_gradient_edge(leaf).node)
     except RuntimeError:
         return True
     return False
@@ -240,6 +240,19 @@ def leave_unscaling_to_grad_scaler(optimizer: Any) -> None:
 
 
 # Process groups
+
+
+def all_process_groups() -> list[dist.ProcessGroup]:
+    """Those that this rank is in."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def collectives_so_far(group: dist.ProcessGroup) -> int:
+    """A number that grows with each collective of the group, or 0 if its backend does not count."""
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:
+        return 0
 
 
 def default_timeout() -> timedelta:
