@@ -202,10 +202,8 @@ class Engine(nn.Module):
         with pipeline.failing_together():
             pipeline.train(batches, count, driver, self._forward)
             driver.boundary_override = override
-            with self._sharded.timeline.phase("update"):
-                driver.optimizer.barrier(STEP)
             with pipeline.updating(driver):
-                self._finish_window(short=False)
+                self._update(STEP, None)
         self.micro_steps += count
         self.tput_timer.micro_step_count += count
         self._auto_saver.save_if_agreed(self)

@@ -121,9 +121,12 @@ class PipelineRunner:
 
     @contextlib.contextmanager
     def updating(self, driver: BackwardDriver) -> Iterator[None]:
-        """Around the update, once this stage's reductions have ended."""
-        with self._model.timeline.phase("update"):
-            self._ties.add_gradients(self._link, driver.optimizer)
+        """Around the update and its barrier, which may already measure the gradients."""
+        if self._ties:
+            with self._model.timeline.phase("update"):
+                self._model.gradients.send()
+                self._model.barrier("the sum of tied gradients")
+                self._ties.add_gradients(self._link, driver.optimizer)
         yield
         self._ties.note_update()
 

@@ -79,6 +79,8 @@ class PipelineAxis:
         module.activation_checkpoint_func = module.activation_checkpoint_func or checkpoint
         module.grid = Grid(self._dims, module.global_rank)
         model.job_barrier("the end of sharding")
+        if module.num_stages > 1:  # a rank that served ahead could wait for a pass whose input it has yet to send
+            model.coordinator.never_replay()
         link = Link(model.job_groups, self._dims)
         self._ties.copy_first_values(link)
         runner = PipelineRunner(module, model, compute, offload, link, self._ties, self._schedule)

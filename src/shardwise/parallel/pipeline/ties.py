@@ -61,6 +61,9 @@ class Ties:
             if len(kept) > 1:
                 self._ties.append(_Tie(name, list(kept), own.get(name)))
 
+    def __bool__(self) -> bool:
+        return bool(self._ties)
+
     def set_apart(self, plans: Sequence[UnitPlan]) -> list[UnitPlan]:
         """The same plans, with a unit for each tied parameter."""
         tied = [tie.parameter for tie in self._ties if tie.parameter]
@@ -94,8 +97,6 @@ class Ties:
 
     def add_gradients(self, link: Link, optimizer: Optimizer) -> None:
         """Give every copy the sum of the stages' gradients. Collective over the job, once reductions have ended."""
-        if not self._ties:
-            return
         own = [_condition(tie, optimizer) for tie in self._ties]
         table = link.share([number for numbers in own for number in numbers])
         for place, tie in enumerate(self._ties):
