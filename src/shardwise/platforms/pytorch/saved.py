@@ -104,7 +104,7 @@ def _pack_split(tensor: Any) -> _SavedSplit | None:
 
 def _pack(tensor: torch.Tensor, parameter: ShardedParameter | None) -> _SavedWeight | None:
     if parameter is not None and parameter.unit.reshards:
-        if tensor is parameter.tensor and not parameter.is_bound:  # handed to a custom Function
+        if tensor is parameter.tensor and not (parameter.is_bound or parameter.spec.boxes):  # for a custom Function
             tensor = parameter.model.borrow([parameter], writable=False)[0]
         full = parameter.buffer.full
         if full is not None and tensor.dtype == full.dtype and tensor.untyped_storage() is full.untyped_storage():
