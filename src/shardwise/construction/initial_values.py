@@ -13,6 +13,7 @@ from shardwise.construction.weight_files import WeightFiles
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.errors import ConfigError
 from shardwise.offload.stores import Store
+from shardwise.sharding.kin import Kin, broadcast_to_kin
 from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ class InitialValues:
     ) -> None:
         self._model = model
         self._groups = groups
+        self._kin: Kin | None = None
+        """If the model has split itself, its buffers may differ as its parameters do."""
         parameters = {parameter for parameter in map(sharded_parameter, model.parameters()) if parameter}
         for owner in sorted({parameter.model for parameter in parameters}, key=lambda each: each.coordinator.number):
             if owner.masters_are_visible and not may_follow:
@@ -72,8 +75,15 @@ class InitialValues:
             self.initialisation.refuse_unset()
 
     def of(self, parameter: ShardedParameter) -> torch.Tensor:
-        tensor = parameter.tensor
+        tensor, kin = parameter.tensor, parameter.spec.kin
+        if kin and parameter.spec.division.stored_as is None:
+            self._kin = kin
         if previous := sharded_parameter(tensor):
+            if kin and previous.spec.kin != kin and not (self._files and tensor in self._files):
+                raise ConfigError(
+                    f"{parameter.name} differs from rank to rank, but has been given one value for all of them; "
+                    "build this model outside zero.Init, and not on the meta device"
+                )
             sharded = previous.model.hand_over(previous)
         else:
             tensor.grad = None
@@ -81,7 +91,7 @@ class InitialValues:
             if tensor.is_meta:
                 meta.replace_meta(tensor, torch.empty(0, dtype=tensor.dtype))
             return self._files.read(tensor)
-        return sharded if previous else self._groups.broadcast(tensor.detach())
+        return sharded if previous else broadcast_to_kin(self._groups, kin, tensor.detach())
 
     def place_buffers(self, dtype: torch.dtype | None) -> None:
         for buffer in self._model.buffers():
@@ -102,7 +112,7 @@ class InitialValues:
         if hasattr(buffer, "device_mesh"):
             return buffer
         if buffer.layout == torch.strided:
-            return self._groups.broadcast(buffer)
+            return broadcast_to_kin(self._groups, self._kin, buffer)
         if buffer.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
             raise ConfigError(f"the model has a buffer of layout {buffer.layout}; use a dense, COO, CSR or CSC tensor")
         own = buffer.to_sparse_coo().coalesce()

@@ -88,4 +88,9 @@ def choose_rule(
     require_usable(optimizer, offload.state.device, in_parts=sharded or batch_size is not None)
     if not sharded or is_elementwise(optimizer):
         return OwnStep(optimizer, batch_size)
+    if any(specs[tensor].kin and specs[tensor].division.stored_as is None for tensor in held):
+        raise ConfigError(
+            f"{type(optimizer).__name__} needs whole tensors, but this model has split them itself; "
+            "use an elementwise optimizer such as AdamW, or tensor_parallel.autotp_size in place of mpu"
+        )
     return WholeStep(optimizer, batch_size, shards, offload.on_device.device)

@@ -46,9 +46,13 @@ class WholeStep(OwnStep):
         owned = []
         for (row, master, _), (_, gradient, _) in zip(masters, gradients, strict=True):
             if master is not None and gradient is not None:
-                row.master.data = master.view(row.master.shape)
-                owned.append((row, gradient.view(row.master.shape)))
+                arranged = row.parameter.state_cut().arranged
+                row.master.data = arranged(master).view(row.master.shape)
+                owned.append((row, arranged(gradient).view(row.master.shape)))
         super()._step_batch(owned, factor, counts=counts)
+        for row, master, _ in masters:
+            if master is not None and row.parameter.spec.boxes:
+                master.copy_(row.parameter.state_cut().in_parts_order(row.master.detach()))
         self._move(masters, inward=False)
         for row, _ in owned:
             row.master.data = stand_in(row.parameter, dist.get_rank())
@@ -59,7 +63,13 @@ class WholeStep(OwnStep):
         return part if part.numel() == self._size(row) else part.new_empty(self._size(row))
 
     def _move(self, tensors: Sequence[tuple[ShardRow, torch.Tensor | None, torch.Tensor]], *, inward: bool) -> None:
-        """Between each part and its place in the owner's whole."""
+        """Between each part and its place in the owner's whole. Parameters that lie alike travel together."""
+        for placement in dict.fromkeys(row.parameter.spec.storage.placement for row, _, _ in tensors):
+            alike = [each for each in tensors if each[0].parameter.spec.storage.placement == placement]
+            for is_boxed in (False, True):
+                self._exchange([each for each in alike if bool(each[0].parameter.spec.boxes) == is_boxed], inward)
+
+    def _exchange(self, tensors: Sequence[tuple[ShardRow, torch.Tensor | None, torch.Tensor]], inward: bool) -> None:
         messages, arrivals = [], []
 
         def post(tensor: torch.Tensor, peer: int, *, send: bool) -> None:

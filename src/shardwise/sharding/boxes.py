@@ -29,9 +29,10 @@ class Boxes:
     def sizes(self) -> list[int]:
         return [math.prod(self.shape_of(box)) for box in range(len(self.ranges))]
 
-    def box_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """This rank's box, which may be a view."""
-        parts = [whole.narrow(self.dim, part.start, len(part)) for part in self.ranges[self.own] or [range(0)]]
+    def box_of(self, whole: torch.Tensor, box: int | None = None) -> torch.Tensor:
+        """By default this rank's box. It may be a view."""
+        ranges = self.ranges[self.own if box is None else box]
+        parts = [whole.narrow(self.dim, part.start, len(part)) for part in ranges or [range(0)]]
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
 
     def join(self, boxes: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -57,8 +58,7 @@ class Division:
 
     boxes: Boxes | None = None
     gradient_factor: float = 1.0
-    """What the mean of the holders' gradients is multiplied by. An expert hears from its whole group, so 1/size.
-    A whole weight that each rank of a tensor group uses for its own heads needs their sum, so size."""
+    """What the mean of the holders' gradients is multiplied by. A box that hears from its whole group has 1/size."""
     script_holds_box: bool = False
     """The model has split itself, and its parameter is only this rank's box."""
     stored_as: str | None = None

@@ -35,6 +35,8 @@ class Cut:
     start: int
     model: "ShardedModel" = field(compare=False)
     transport: Transport | None = field(compare=False)
+    kin: tuple[tuple[int, ...], ...] | None = field(default=None, kw_only=True)
+    """As in `ParameterSpec`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,7 +60,8 @@ class Cut:
     def owned_by(self, rank: int, shape: tuple[int, ...]) -> "Cut":
         """For a tensor of this shape that one of the holders has to itself."""
         size = math.prod(shape)
-        return Cut(shape, self.split, self.holders, size, size * self.holders.index(rank), self.model, self.transport)
+        start = size * self.holders.index(rank)
+        return Cut(shape, self.split, self.holders, size, start, self.model, self.transport, kin=self.kin)
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a tensor that has the true shape, flat."""
@@ -78,6 +81,10 @@ class Cut:
     def arranged(self, joined: torch.Tensor) -> torch.Tensor:
         """The tensor, from the holders' parts in the places that `parts` gives them."""
         return joined
+
+    def in_parts_order(self, whole: torch.Tensor) -> torch.Tensor:
+        """The reverse, flat."""
+        return whole.reshape(-1)
 
     def whole_from(self, box: torch.Tensor) -> torch.Tensor:
         """Collective over the ranks of a split, if there is one."""
@@ -112,6 +119,9 @@ class BoxedCut(Cut):
     def arranged(self, joined: torch.Tensor) -> torch.Tensor:
         with torch.inference_mode(False):
             return self.boxes.join(joined.view(-1).split(self.boxes.sizes))
+
+    def in_parts_order(self, whole: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.boxes.box_of(whole, box).reshape(-1) for box in range(len(self.places))])
 
     def _part(self, place: int) -> slice:
         box, part = self._in_box(place)

@@ -8,6 +8,7 @@ import torch
 
 from shardwise.distributed.coordinator import describe_by_rank
 from shardwise.errors import RankMismatchError
+from shardwise.sharding.kin import Kin
 from shardwise.sharding.parameter import ShardedParameter
 from shardwise.sharding.tensors.checksums import Checksum, checksum
 
@@ -27,6 +28,8 @@ class Edits:
         """Of gathered weights that were written to, by the parameter's number."""
         self._operands: dict[str, list[Checksum]] = {}
         """Checksums of all that was written into each sharded tensor, by its name."""
+        self._kin: dict[str, Kin] = {}
+        """For those names whose values need agree only within these sets of ranks."""
         self._all_are_changing = False
 
     @contextlib.contextmanager
@@ -62,9 +65,10 @@ class Edits:
         if self._compares and not self.values_may_differ:
             self._checksums[parameter.number] = checksum(weights)
 
-    def note_operands(self, name: str, operands: Checksum) -> None:
+    def note_operands(self, name: str, operands: Checksum, kin: Kin | None = None) -> None:
         """Likewise for the operands of an operation that changes a sharded tensor."""
         if self._compares:
+            self._kin.update({name: kin} if kin else {})
             self._operands.setdefault(name, []).extend([1] if self.values_may_differ else [1, operands])
 
     def have_been_made(self) -> bool:
@@ -73,7 +77,10 @@ class Edits:
 
     def fingerprint(self) -> list[tuple[str, int]]:
         """Of the operands so far. It is the same on all ranks, unless `compare` would raise."""
-        return sorted((name, sum(map(int, sums))) for name, sums in self._operands.items())
+        return sorted((name, total) for name, total in self._totals().items() if name not in self._kin)
+
+    def _totals(self) -> dict[str, int]:
+        return {name: sum(map(int, sums)) for name, sums in self._operands.items()}
 
     def _suspects(self) -> list[int]:
         """The parameters whose full weights this rank has written to since the last `compare`."""
@@ -86,9 +93,10 @@ class Edits:
         """Raise on all ranks if they have written different values. All ranks must be here."""
         model = self._model
         numbers = sorted({number for theirs in model.coordinator.share_json(self._suspects()) for number in theirs})
-        own = dict(self.fingerprint())
+        own = self._totals()
         for parameter in (model.parameters[number] for number in numbers):
-            written = self._checksums.get(parameter.number) if parameter.unit.reshards else checksum(parameter.tensor)
+            written = self._checksums.get(parameter.number) if parameter.is_spread else checksum(parameter.tensor)
+            self._kin.update({parameter.name: kin} if (kin := parameter.spec.kin) else {})
             own[parameter.name] = own.get(parameter.name, 0) + (0 if written is None else 1 + int(written))
             if not parameter.unit.reshards:
                 parameter.forget_writes()
@@ -97,7 +105,8 @@ class Edits:
         table = model.coordinator.share_json(own)
         for name in dict.fromkeys(name for theirs in table for name in theirs):
             values = [theirs.get(name, 0) for theirs in table]
-            if len(kinds := list(dict.fromkeys(values))) > 1:
+            by_rank, kinds = dict(zip(model.groups.ranks, values, strict=True)), list(dict.fromkeys(values))
+            if any(len({by_rank[rank] for rank in ranks}) > 1 for ranks in self._kin.get(name, [model.groups.ranks])):
                 versions = describe_by_rank([f"version {kinds.index(value) + 1}" for value in values], "has")
                 raise RankMismatchError(
                     f"ranks have written different values to {name} ({versions}). Every rank must make the same "

@@ -6,6 +6,7 @@ import torch
 
 from shardwise.errors import RankMismatchError, UsageError
 from shardwise.sharding.parameter import ShardedParameter
+from shardwise.sharding.tensors.checksums import checksum
 from shardwise.sharding.tensors.sharded import ShardedTensor, as_plain
 from shardwise.sharding.unit import Sync
 
@@ -29,11 +30,13 @@ class Gradients:
         self._unscaling: float | None = None
         self._assigned: dict[ShardedParameter, torch.Tensor] = {}
         self._awaiting_hooks: dict[ShardedParameter, torch.Tensor] = {}
+        self._of_all_boxes: dict[ShardedParameter, torch.Tensor] = {}
+        """From a use of a parameter's whole tensor. The other boxes' holders have yet to hear of them."""
         self._awaiting_post_hooks: dict[ShardedParameter, None] = {}
         self._not_kept: set[ShardedParameter] = set()
         self._hook_error: Exception | None = None
 
-    def receive(self, parameter: ShardedParameter, gradient: torch.Tensor) -> None:
+    def receive(self, parameter: ShardedParameter, gradient: torch.Tensor, *, of_all_boxes: bool = False) -> None:
         """Take this rank's own gradient from backward."""
         model = self._model
         if not parameter.trainable:
@@ -41,13 +44,12 @@ class Gradients:
                 self._not_kept.add(parameter)
                 return
             self.start_keeping(parameter)
-        factor = (
-            model.driver.gradient_factor() * parameter.unit.gradient_factor * parameter.spec.division.gradient_factor
-        )
-        if parameter.hooks or parameter.post_hooks:
+        factor = model.driver.gradient_factor() * parameter.unit.gradient_factor
+        factor *= 1.0 if of_all_boxes else parameter.spec.division.gradient_factor
+        if of_all_boxes or parameter.hooks or parameter.post_hooks:
             gradient = gradient.to(torch.promote_types(gradient.dtype, parameter.spec.storage.dtypes.master)) * factor
-            earlier = self._awaiting_hooks.get(parameter)
-            self._awaiting_hooks[parameter] = gradient if earlier is None else earlier + gradient
+            waiting = self._of_all_boxes if of_all_boxes else self._awaiting_hooks
+            waiting[parameter] = waiting[parameter] + gradient if parameter in waiting else gradient
         else:
             parameter.buffer.gradients.add(parameter.index, gradient, factor)
         model.scheduler.gradient_ready(parameter.unit.number, parameter)
@@ -146,7 +148,8 @@ class Gradients:
             buffer.gradients.clear()
         self._unscaling, self.clipping = None, 1.0
         self.overflow_was_edited = self.lack_their_graph = False
-        for table in (self._assigned, self._awaiting_hooks, self._awaiting_post_hooks, self._not_kept):
+        waiting = self._awaiting_hooks, self._of_all_boxes, self._awaiting_post_hooks
+        for table in (self._assigned, *waiting, self._not_kept):
             table.clear()
 
     def before_backward(self) -> None:
@@ -159,12 +162,12 @@ class Gradients:
 
     @property
     def await_hooks(self) -> bool:
-        return bool(self._awaiting_hooks)
+        return bool(self._awaiting_hooks or self._of_all_boxes)
 
     def confer(self) -> None:
         """Learn which parameters the other ranks have used, and run the script's hooks. All ranks must be here."""
         model = self._model
-        waiting = [parameter.number for parameter in self._awaiting_hooks]
+        waiting = [parameter.number for parameter in (*self._awaiting_hooks, *self._of_all_boxes)]
         all_used, all_waiting = zip(*model.coordinator.share_json([self.used(), waiting]), strict=True)
         for buffer, theirs in zip(model.buffers, zip(*all_used, strict=True), strict=True):
             for index in {index for used in theirs for index in used} - buffer.gradients.used:
@@ -190,11 +193,16 @@ class Gradients:
             torch.tensor([bool(p.hooks or p.post_hooks) for p in parameters], device="cpu")
         )
         changed = []
-        for parameter, everywhere in zip(parameters, hooked.all(dim=0).tolist(), strict=True):
+        for parameter, column in zip(parameters, hooked.T.tolist(), strict=True):
             self.start_keeping(parameter)
             own, gradients = self._awaiting_hooks.pop(parameter, None), parameter.buffer.gradients
-            if everywhere:
+            if all(column) or not any(column):
                 self._add_hooked_mean(parameter, own, unscaling)
+            elif parameter.spec.boxes:
+                self._of_all_boxes.pop(parameter, None)
+                self._hook_error = RankMismatchError(
+                    f"{parameter.name} is split among ranks, so all of them must register a hook on its gradient"
+                )
             elif own is not None:  # the other ranks have sent theirs, so such a hook can only watch
                 seen = own * unscaling
                 changed += [parameter.name] * (
@@ -203,7 +211,7 @@ class Gradients:
                 gradients.add(parameter.index, own, 1.0)
             gradients.used.add(parameter.index)
             self._awaiting_post_hooks[parameter] = None
-        if not hooked.all():
+        if (hooked != hooked[0]).any():
             for name in (name for names in model.coordinator.share_json(changed) for name in names):
                 raise RankMismatchError(
                     f"a hook changes the gradient of {name}, but only some ranks have registered it"
@@ -216,7 +224,8 @@ class Gradients:
             dtype = torch.promote_types(dtypes.compute, dtypes.master)
             own = torch.zeros(parameter.spec.local_shape, dtype=dtype, device=self._model.groups.device)
         if boxes := parameter.spec.division.boxes:
-            mean = self._model.groups.mean(boxes.among_zeros(own.contiguous())) * len(boxes.ranges)
+            whole = boxes.among_zeros(own.contiguous()) * len(boxes.ranges)
+            mean = self._model.groups.mean(whole + self._of_all_boxes.pop(parameter, 0))
             mean = mean if parameter.spec.boxes else boxes.box_of(mean)
         else:
             mean = cut.whole_from(self._model.groups.mean(own))
@@ -249,6 +258,8 @@ class Gradients:
                 gradients.add_reduced(parameter.index, value.shard.read() / factor)
             else:
                 whole = as_plain(value).to_dense().to(self._model.groups.device)
+                if parameter.spec.boxes:  # each rank keeps only its own box of it
+                    self._model.edits.note_operands(f"{parameter.name}.grad", checksum(whole))
                 gradients.add(parameter.index, parameter.spec.box_of(whole) / factor, 1.0)
         self._unscaling = None if self.clipping == 1 else self._unscaling
 

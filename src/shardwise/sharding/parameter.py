@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,9 +16,11 @@ from shardwise import torch_internals as internals
 from shardwise.distributed.mesh import Axis
 from shardwise.errors import UsageError
 from shardwise.offload.disk import evict
+from shardwise.precision.rounding import adopt_edits
 from shardwise.sharding.cut import BoxedCut, Cut
 from shardwise.sharding.layout import lay_out
 from shardwise.sharding.spec import ParameterSpec
+from shardwise.sharding.tensors.checksums import checksum
 from shardwise.sharding.tensors.parameters import HANDLE, arriving_class, plain_class, sharded_class, unsharded_class
 from shardwise.sharding.tensors.shards import GradientShard, WeightShard
 
@@ -27,6 +30,15 @@ if TYPE_CHECKING:
     from shardwise.sharding.unit import Unit
 
 _WATCHED_ALIASES = 16
+
+
+@dataclass
+class HeldWhole:
+    """While a parameter that is cut into boxes is a plain, whole tensor."""
+
+    contents: torch.Tensor
+    """The checksum of what the shards hold."""
+    depth: int = 0
 
 
 class ShardedParameter:
@@ -53,6 +65,7 @@ class ShardedParameter:
         self.expects_edits = False
         """Its gathered weights are lent to code whose writes leave no trace."""
         self.came_in = tensor.dtype
+        self.held_whole: HeldWhole | None = None
         self._placeholders: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
         self._bound_to: torch.Tensor | None = None
         self._arriving: torch.Tensor | None = None
@@ -107,8 +120,40 @@ class ShardedParameter:
 
     def unbind(self) -> None:
         """Let go of the memory."""
-        self._bound_to = None
-        self._point_at(self._blank, sharded_class)
+        if self.held_whole is None:
+            self._bound_to = None
+            self._point_at(self._blank, sharded_class)
+
+    def hold_whole(self) -> None:
+        """Make one that is cut into boxes a plain, whole tensor, until as many calls of `stop_holding_whole`."""
+        if self.held_whole is None:
+            whole = self.weight_shard().gather()
+            self.held_whole = HeldWhole(checksum(whole))
+            self._point_at(whole, unsharded_class)
+        self.held_whole.depth += 1
+
+    def edited_whole(self) -> torch.Tensor | None:
+        """While it is held whole: its values, if they are no longer those of the shards."""
+        if self.held_whole is None:
+            return None
+        require_same_kind(self.name, self.placeholder(computing=False), self.tensor)
+        whole = self.tensor.detach().contiguous()
+        return None if torch.equal(checksum(whole), self.held_whole.contents) else whole
+
+    def stop_holding_whole(self, written: torch.Tensor | None) -> None:
+        """All ranks pass the same values for the shards, or None."""
+        assert self.held_whole
+        self.held_whole.depth -= 1
+        if not self.held_whole.depth:
+            self.held_whole = None
+            self.unbind()
+        if written is not None:
+            self.model.write_whole(self, written)
+            self._show_whole(written)
+
+    def _show_whole(self, whole: torch.Tensor) -> None:
+        if self.held_whole:
+            self.held_whole.contents = checksum(self.tensor.data.copy_(whole))
 
     def await_arrival(self) -> None:
         """Its memory is being written on another stream. The first use waits for that."""
@@ -243,6 +288,8 @@ class ShardedParameter:
     def full_master(self) -> torch.Tensor:
         """Gather its masters into a new tensor. Collective: all ranks must be here, and have adopted edits."""
         whole, displaced = self.state_cut().gather(self.master()), self.displaced()
+        if (edited := self.edited_whole()) is not None:
+            adopt_edits(whole, edited)
         return whole if displaced is None else whole.copy_(displaced)
 
     def write(self, whole: torch.Tensor) -> None:
@@ -256,6 +303,7 @@ class ShardedParameter:
             self.reclaim()
             self.buffer.weights.write(self.index, box)
             self.refresh_gathered(box)
+            self._show_whole(whole)
 
     def refresh_gathered(self, box: torch.Tensor) -> None:
         """After a write to the shard, which a unit that is in use would not see."""
@@ -301,12 +349,12 @@ class ShardedParameter:
             shard.release()
             self._gradient = _nothing
 
-    def receive_gradient(self, gradient: torch.Tensor) -> None:
+    def receive_gradient(self, gradient: torch.Tensor, *, of_all_boxes: bool = False) -> None:
         """From autograd: this rank's own, which we may keep."""
         model = self.model
         with model.coordinator.lock, internals.without_dispatch_modes():
             model.platform.backward_is_running()
-            model.gradients.receive(self, gradient)
+            model.gradients.receive(self, gradient, of_all_boxes=of_all_boxes)
 
     def _cut(self, axis: Axis | None) -> Cut:
         buffer = self.buffer
@@ -329,7 +377,10 @@ class ShardedParameter:
             if len(holders) == 1:
                 size, start = self.spec.local_numel, 0
             transport = self.model.groups.transport("gather", groups)
-            self._cuts[key] = Cut(self.spec.local_shape, self.spec.split, holders, size, start, self.model, transport)
+            spec = self.spec
+            self._cuts[key] = Cut(
+                spec.local_shape, spec.split, holders, size, start, self.model, transport, kin=spec.kin
+            )
         return self._cuts[key]
 
     def _point_at(self, memory: torch.Tensor, class_for: Callable[[type], type]) -> None:
@@ -378,7 +429,7 @@ class ShardedParameter:
         if gradient is not None:
             if gradient.shape != self.shape:
                 self.displaced()  # which names the resize
-            self.receive_gradient(gradient.detach().to_dense())
+            self.receive_gradient(gradient.detach().to_dense(), of_all_boxes=self.spec.boxes is not None)
             self.model.gradients.lack_their_graph |= gradient.requires_grad
 
 

@@ -75,6 +75,11 @@ class ParameterSpec:
         return None if self.division.script_holds_box else self.division.boxes
 
     @property
+    def kin(self) -> tuple[tuple[int, ...], ...] | None:
+        """If the script's tensor is not the same on all ranks: the sets of ranks on which it is."""
+        return self.division.boxes.holders if self.division.boxes and self.division.script_holds_box else None
+
+    @property
     def local_shape(self) -> tuple[int, ...]:
         if boxes := self.boxes:
             return boxes.shape_of(boxes.own)

@@ -26,6 +26,11 @@ def full_state_dict(
     """
     state = as_module(model).state_dict(keep_vars=True)
     parameters = _sharded(state)
+    if rank0_only and (name := next((key for key, p in parameters.items() if p.spec.kin), None)):
+        raise UsageError(
+            f"the model has split {name} itself, so rank 0's state dict would lack the other ranks' parts; "
+            "call save_checkpoint, and then `shardwise export`"
+        )
     for sharded in dict.fromkeys(parameter.model for parameter in parameters.values()):
         if masters or any(parameter.is_spread for parameter in sharded.parameters):
             sharded.barrier("full_state_dict")

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardwise.errors import UsageError
+from shardwise.sharding.kin import broadcast_to_kin
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 
@@ -50,26 +51,46 @@ class GatheredParameters:
                 model.scheduler.serve_after_fetch(in_backward=model.platform.in_backward())
                 for unit in units:
                     model.units[unit].watch_contents()
+            for parameter in (p for p in parameters if p.spec.boxes):
+                parameter.hold_whole()
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         for model, parameters in self._parameters.items():
             with model.edits.changing():
-                may_wait = False
+                may_wait, wholes = False, dict[ShardedParameter, torch.Tensor | None]()
                 try:
                     if self._modifier_rank is not None and error_type is None:
                         model.barrier(f"the end of GatheredParameters({len(parameters)} from {parameters[0].name})")
-                        for parameter in parameters:
-                            parameter.reclaim()
-                            model.groups.broadcast(parameter.view(), self._modifier_rank)
+                        wholes = {p: _from_modifier(p, self._modifier_rank) for p in parameters}
                     elif may_wait := error_type is None:
-                        for parameter in (p for p in parameters if p.unit.reshards and p.was_written()):
-                            model.edits.note_write(parameter, parameter.view())
+                        wholes = {p: _note_writes(p) for p in parameters}
                 finally:
                     for parameter in parameters:
-                        parameter.expects_edits = parameter.unit.reshards
+                        parameter.expects_edits = parameter.unit.reshards and not parameter.spec.boxes
                     with model.edits.changing(after_barrier=not may_wait):
                         model.scheduler.unpin(_units(parameters))
+                        for parameter in (p for p in parameters if p.held_whole):
+                            parameter.stop_holding_whole(wholes.get(parameter))
+
+
+def _from_modifier(parameter: ShardedParameter, rank: int) -> torch.Tensor | None:
+    """Returns the values of one that is held whole."""
+    if parameter.held_whole:
+        edited = parameter.edited_whole()
+        return parameter.model.groups.broadcast(parameter.tensor.detach() if edited is None else edited, rank)
+    parameter.reclaim()
+    broadcast_to_kin(parameter.model.groups, parameter.spec.kin, parameter.view(), rank)
+    return None
+
+
+def _note_writes(parameter: ShardedParameter) -> torch.Tensor | None:
+    """Returns the values of one that is held whole, if they have changed."""
+    if (whole := parameter.edited_whole()) is not None:
+        parameter.model.edits.note_write(parameter, whole)
+    elif parameter.unit.reshards and parameter.was_written():
+        parameter.model.edits.note_write(parameter, parameter.view())
+    return whole
 
 
 def _units(parameters: list[ShardedParameter]) -> list[int]:
-    return list(dict.fromkeys(parameter.unit.number for parameter in parameters if parameter.unit.reshards))
+    return list(dict.fromkeys(parameter.unit.number for parameter in parameters if parameter.is_spread))

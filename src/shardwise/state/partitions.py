@@ -50,7 +50,7 @@ def safe_set_local_optimizer_state(param: torch.Tensor, value: torch.Tensor, opt
 
 
 def partition_size(parameter: ShardedParameter) -> int:
-    return -(-math.prod(parameter.shape) // parameter.spec.storage.placement.state_shards)
+    return -(-math.prod(parameter.shape) // len(_groups(parameter)[0]))
 
 
 def partition_of(parameter: ShardedParameter, whole: torch.Tensor) -> torch.Tensor:
@@ -72,8 +72,13 @@ def joined(parameter: ShardedParameter, partition: torch.Tensor) -> torch.Tensor
     return cut.gather(partition.reshape(-1)[: cut.own.stop - cut.own.start])
 
 
+def _groups(parameter: ShardedParameter) -> list[tuple[int, ...]]:
+    placement = parameter.spec.storage.placement
+    return placement.box_groups(None) if parameter.spec.boxes else placement.state_groups()
+
+
 def _cut(parameter: ShardedParameter) -> Cut:
-    model, groups = parameter.model, parameter.spec.storage.placement.state_groups()
+    model, groups = parameter.model, _groups(parameter)
     holders = tuple(sorted(next(ranks for ranks in groups if dist.get_rank() in ranks)))
     transport = model.groups.transport("gather", groups)
     return Cut(parameter.shape, None, holders, partition_size(parameter), 0, model, transport)

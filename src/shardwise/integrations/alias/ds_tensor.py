@@ -121,7 +121,9 @@ class Partition(torch.Tensor):
 def _write(parameter: ShardedParameter, partition: torch.Tensor) -> None:
     """Not through the script's tensor, whose writes are noticed by a version counter that stands still down here."""
     whole = joined(parameter, partition)
-    if parameter.unit.reshards:
+    if parameter.held_whole:
+        parameter.write(whole)
+    elif parameter.is_spread:
         parameter.weight_shard().write(whole)
     else:
         parameter.reclaim()

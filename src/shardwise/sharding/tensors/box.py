@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwise import torch_internals as internals
+from shardwise.errors import UsageError
 from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 from shardwise.sharding.tensors.parameters import HANDLE
 
@@ -18,6 +19,9 @@ def own_box(tensor: torch.Tensor) -> torch.Tensor:
     parameter = sharded_parameter(tensor)
     if parameter is None or parameter.spec.boxes is None or tensor is not parameter.tensor:
         return tensor
+    if parameter.held_whole:  # the script may have edited it
+        view = parameter.spec.box_of(tensor.detach())
+        return _Box.apply(tensor, parameter, [view])  # type: ignore[no-any-return, no-untyped-call]
     view = parameter.model.borrow([parameter], writable=False)[0] if parameter.unit.reshards else parameter.view()
     box: torch.Tensor = _Box.apply(tensor, parameter, [view])  # type: ignore[no-untyped-call]
     setattr(box, HANDLE, parameter)  # so that backward saves it by reference
@@ -47,5 +51,12 @@ class _Box(torch.autograd.Function):
         parameter = ctx.parameter
         if internals.version_of(parameter.tensor) != ctx.version:
             raise RuntimeError(f"{parameter.name} has been modified by an inplace operation since this forward")
+        with internals.without_subclass_functions():
+            is_returned = parameter.tensor.requires_grad and internals.gradient_is_returned(parameter.tensor)
+        if is_returned:
+            raise UsageError(
+                f"torch.autograd.grad cannot return the gradient of {parameter.name}, which is split among ranks; "
+                "call backward, and read its grad"
+            )
         parameter.receive_gradient(gradient)  # autograd would insist on the whole shape
         return None, None, None

@@ -300,7 +300,7 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: nn.Parameter, weights: list[torch.Tensor]) -> torch.Tensor:
-        ctx.split = _handle(tensor) if _handle(tensor).spec.split or _handle(tensor).spec.boxes else None
+        ctx.split = _handle(tensor) if _handle(tensor).spec.split else None
         # `data` has a version counter of its own. The buffer's would move with every parameter in it.
         return weights[0].data
 

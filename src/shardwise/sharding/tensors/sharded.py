@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from shardwise import torch_internals as internals
 from shardwise.errors import UsageError
+from shardwise.sharding.kin import broadcast_to_kin
 from shardwise.sharding.tensors.gathered import whole_result
 from shardwise.sharding.tensors.operands import flatten, replace
 from shardwise.sharding.tensors.operators import FILLED_ALIKE, is_elementwise, written_by
@@ -326,7 +327,7 @@ def _on_whole_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         whole, model = wholes[shard], shard.cut.model
         if torch.Tag.nondeterministic_seeded in func.tags and len(shard.cut.holders) < model.coordinator.size:
             model.barrier(f"{func} on {shard.name}")  # replicas that were seeded differently must not drift apart
-            whole = model.groups.broadcast(whole)
+            whole = broadcast_to_kin(model.groups, shard.cut.kin, whole)
         shard.write(whole)
         shard.note_operands([] if communicates else values)
     originals = {id(plain[id(tensor)]): tensor for tensor in changed}

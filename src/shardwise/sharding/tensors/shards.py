@@ -46,7 +46,7 @@ class Shard:
         model = self.cut.model
         if model.coordinator.size > 1 and not model.in_optimizer_step:
             own = checksum_of_operands(operands)
-            model.edits.note_operands(self.name, own)
+            model.edits.note_operands(self.name, own, self.cut.kin)
             if type(self) is Shard:
                 self.history = self.history + own
 
@@ -91,7 +91,7 @@ class Shard:
 
 
 def _made_with(shards: Sequence[Shard]) -> str:
-    total = sum(int(shard.history) for shard in shards) % (1 << 32)
+    total = sum(int(shard.history) for shard in shards if not shard.cut.kin) % (1 << 32)
     return f", with operands {total:x} that must not depend on the rank" if total else ""
 
 
