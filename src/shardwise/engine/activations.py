@@ -30,6 +30,7 @@ class _Configured:
     """What `configure` has set: for good, as on DeepSpeed, and for all threads, since backward may have its own."""
 
     on_host: bool | None = None
+    mpu: Any = None
     offloads: dict[torch.device, ActivationOffload] = field(default_factory=dict)
 
 
@@ -69,11 +70,15 @@ def configure(
     synchronize: bool | None = None,
     profile: bool | None = None,
 ) -> None:
-    """Optional. Of DeepSpeed's arguments, only `checkpoint_in_cpu` and the config's equivalent have an effect."""
+    """Optional. Of DeepSpeed's arguments, only `mpu_`, `checkpoint_in_cpu` and its config key have an effect."""
     if checkpoint_in_cpu is None and deepspeed_config is not None:
         block = {"activation_checkpointing": read_config(deepspeed_config).get("activation_checkpointing")}
         checkpoint_in_cpu = review_config(block).accept(quiet=True).activation_checkpointing.cpu_checkpointing
-    _CONFIGURED.on_host = bool(checkpoint_in_cpu)
+    _CONFIGURED.on_host, _CONFIGURED.mpu = bool(checkpoint_in_cpu), mpu_
+
+
+def configured_mpu() -> Any:
+    return _CONFIGURED.mpu
 
 
 def is_configured() -> bool:

@@ -1,4 +1,4 @@
-"""Sequence groups for a script that cuts its own batches, as DeepSpeed's `mpu` and `mesh_param` describe them."""
+"""Groups for a script's own collectives, and the sizes that DeepSpeed's `mpu` and `mesh_param` describe."""
 
 import weakref
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ _MADE: "weakref.WeakKeyDictionary[Any, dict[int, tuple[dist.ProcessGroup, dist.P
     weakref.WeakKeyDictionary()
 )
 _SIZE_IN_USE: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_TENSOR_SIZE_IN_USE: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,37 @@ def initialize_sequence_parallel(sequence_parallel_size: int) -> None:
     size, ranks = sequence_parallel_size, dist.get_world_size()
     if size < 1 or ranks % size:
         raise ConfigError(f"sequence_parallel_size {size} does not divide the {ranks} rank(s) of this job")
-    made = _MADE.setdefault(dist.group.WORLD, {})
+    _make_groups(size)
+    _SIZE_IN_USE[dist.group.WORLD] = size
+    _TENSOR_SIZE_IN_USE.pop(dist.group.WORLD, None)
+
+
+def initialize_tensor_parallel(size: int) -> None:
+    """Likewise. A script that cuts its own sequences has no tensor groups."""
+    _make_groups(size)
+    _TENSOR_SIZE_IN_USE[dist.group.WORLD] = size
+    _SIZE_IN_USE.pop(dist.group.WORLD, None)
+
+
+def _make_groups(size: int) -> None:
+    made, ranks = _MADE.setdefault(dist.group.WORLD, {}), dist.get_world_size()
     if size not in made:
         across = [list(range(first, ranks, size)) for first in range(size)]
         made[size] = dist.new_subgroups(size)[0], dist.new_subgroups_by_enumeration(across)[0]
-    _SIZE_IN_USE[dist.group.WORLD] = size
+
+
+def get_tensor_model_parallel_world_size() -> int:
+    return _TENSOR_SIZE_IN_USE.get(dist.group.WORLD, 1) if dist.is_initialized() else 1
+
+
+def get_tensor_model_parallel_rank() -> int:
+    return dist.get_rank() % get_tensor_model_parallel_world_size() if dist.is_initialized() else 0
+
+
+def get_tensor_model_parallel_group() -> dist.ProcessGroup:
+    if get_tensor_model_parallel_world_size() == 1:
+        raise UsageError("there are no tensor groups; call initialize with tensor_parallel.autotp_size or mpu first")
+    return _MADE[dist.group.WORLD][get_tensor_model_parallel_world_size()][0]
 
 
 def get_sequence_parallel_world_size() -> int:
@@ -69,16 +96,20 @@ def get_sequence_data_parallel_rank() -> int:
 
 def get_data_parallel_group() -> dist.ProcessGroup | None:
     """The ranks that have the same slice of different batches."""
-    size = get_sequence_parallel_world_size()
+    size = _ranks_sharing_batch()
     return dist.group.WORLD if size == 1 else _MADE[dist.group.WORLD][size][1]
 
 
 def get_data_parallel_world_size() -> int:
-    return dist.get_world_size() // get_sequence_parallel_world_size()
+    return dist.get_world_size() // _ranks_sharing_batch()
 
 
 def get_data_parallel_rank() -> int:
-    return dist.get_rank() // get_sequence_parallel_world_size()
+    return dist.get_rank() // _ranks_sharing_batch()
+
+
+def _ranks_sharing_batch() -> int:
+    return get_sequence_parallel_world_size() * get_tensor_model_parallel_world_size()
 
 
 def with_sizes_from(config: Mapping[str, Any], mpu: Any, mesh_param: Any) -> Mapping[str, Any]:
@@ -102,10 +133,40 @@ def _sizes_of(mpu: Any) -> tuple[int, int]:
     sizes = {kind: int(get()) for kind, get in getters.items() if get}
     if not sizes:
         raise ConfigError("mpu has no get_sequence_parallel_world_size, nor any other function for a size")
-    size, ranks = sizes.pop("sequence", 1), dist.get_world_size()
-    if sizes.pop("data", ranks) not in (ranks, ranks // size) or any(other > 1 for other in sizes.values()):
-        raise ConfigError("mpu asks for tensor or pipeline parallelism; Shardwise has only sequence parallelism")
+    size, tensor, ranks = sizes.get("sequence", 1), tensor_size_of(mpu) or 1, dist.get_world_size()
+    for kind in ("pipeline_model", "pipe", "expert_model", "context"):
+        if sizes.get(kind, 1) > 1:
+            raise ConfigError(
+                f"mpu has {kind}_parallel groups of {sizes[kind]}, but can give only tensor or sequence groups; "
+                "use a PipelineModule, or the config's expert_parallel or sequence_parallel_size"
+            )
+    if ranks % (size * tensor) or sizes.get("data", ranks // tensor) not in (ranks // tensor, ranks // tensor // size):
+        raise ConfigError(f"mpu's sizes, {sizes}, do not fit the {ranks} rank(s) of this job")
+    if size > 1 and tensor == 1:
+        require_consecutive("mpu's sequence groups", mpu.get_sequence_parallel_group(), size)
+    if tensor > 1:
+        get_group = _tensor_getter(mpu, "group")
+        require_consecutive("mpu's model-parallel groups", get_group and get_group(), tensor)
+    return ranks // size // tensor, size
+
+
+def tensor_size_of(mpu: Any) -> int | None:
+    """None if there is no `mpu`, or it says nothing of tensor groups."""
+    get = _tensor_getter(mpu, "world_size")
+    return int(get()) if get else None
+
+
+def tensor_rank_of(mpu: Any) -> int:
+    get = _tensor_getter(mpu, "rank")
+    return int(get()) if get else get_tensor_model_parallel_rank()
+
+
+def _tensor_getter(mpu: Any, what: str) -> Any:
+    getters = (getattr(mpu, f"get_{kind}_parallel_{what}", None) for kind in ("tensor_model", "slice", "model"))
+    return next(filter(None, getters), None)
+
+
+def require_consecutive(what: str, group: dist.ProcessGroup | None, size: int) -> None:
     first = dist.get_rank() // size * size
-    if size > 1 and dist.get_process_group_ranks(mpu.get_sequence_parallel_group()) != [*range(first, first + size)]:
-        raise ConfigError("mpu's sequence groups must be of consecutive ranks")
-    return ranks // size, size
+    if group is None or dist.get_process_group_ranks(group) != [*range(first, first + size)]:
+        raise ConfigError(f"{what} must be of consecutive ranks, {size} in each")

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from shardwise import checkpointing
+from shardwise.engine.activations import configured_mpu
 from shardwise.errors import UsageError
 from shardwise.integrations.alias.accelerator import get_accelerator
+from shardwise.parallel.script_groups import tensor_rank_of
 
 T = TypeVar("T")
 
@@ -60,10 +62,10 @@ def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
 
 
 def model_parallel_cuda_manual_seed(seed: int) -> None:
-    """Seed the device, and the stream that `fork` uses by default."""
+    """Seed the device, and the stream that `fork` uses by default, which differs within a model-parallel group."""
     get_accelerator().manual_seed(seed)
     get_cuda_rng_tracker().reset()
-    get_cuda_rng_tracker().add(_MODEL_PARALLEL, seed + _MODEL_PARALLEL_OFFSET)
+    get_cuda_rng_tracker().add(_MODEL_PARALLEL, seed + _MODEL_PARALLEL_OFFSET + tensor_rank_of(configured_mpu()))
 
 
 def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
