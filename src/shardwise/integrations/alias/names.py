@@ -84,6 +84,7 @@ _OFFERED = {
             __version_minor__="MINOR",
             __version_patch__="PATCH",
         ),
+        **_from("shardwise.parallel.tensor.axis", "tp_model_init"),
         **_ENGINE,
         **_ACCELERATOR,
         **_LOGGING,

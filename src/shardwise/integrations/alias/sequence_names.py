@@ -20,5 +20,12 @@ SEQUENCE_NAMES = {
         },
     },
     "sequence.layer": {"DistributedAttention": f"{_ULYSSES}:DistributedAttention"},
-    "utils.groups": {f"_{name}": f"{_GROUPS}:{name}" for name in _getters("sequence", "sequence_data", "data")},
+    "utils.groups": {
+        **{f"_{name}": f"{_GROUPS}:{name}" for name in _getters("sequence", "sequence_data", "data")},
+        **{
+            spelling: f"{_GROUPS}:{name}"
+            for name in _getters("tensor_model")
+            for spelling in (name, name.replace("tensor_", ""), name.replace("get_tensor_", "_get_"))
+        },
+    },
 }
