@@ -134,7 +134,7 @@ def _gathered(stage):
     twin.assert_matches(engine)
 
     with shardwise.zero.GatheredParameters(model.other):
-        model.other.data.add_(rank)
+        model.other.data.add_(rank + 1)
     with pytest.raises(shardwise.RankMismatchError, match="different values to other"):
         engine.backward(engine(inputs(0, 0)))
 
