@@ -1,6 +1,8 @@
 """Layers that a tensor group splits train as they do in one process."""
 
+import runpy
 import time
+from pathlib import Path
 
 import peft
 import pytest
@@ -43,7 +45,9 @@ def _beside_data_parallelism():
         config = tensor_config(stage, shardwise=RECOMPUTE if stage % 2 else {})
         assert_trains_split(decoder("Qwen3", tie_word_embeddings=True), config, (*ATTENTION, "embed_tokens.weight"))
     for stage in (1, 3):
-        model = _with_random_biases(_with_lora(decoder("Llama", attention_bias=True), lora_bias=stage == 1))
+        model = _with_random_biases(
+            _with_lora(decoder("Llama", attention_bias=True, mlp_bias=True), lora_bias=stage == 1)
+        )
         assert_trains_split(
             model, tensor_config(stage), ("q_proj.lora_B.default.weight", "o_proj.lora_A.default.weight")
         )
@@ -253,3 +257,11 @@ def test_dropout_generation_inputs_and_start_up():
 def test_wrong_sections_are_named(section, message):
     with pytest.raises(shardwise.ConfigError, match=message):
         validate_config(tensor_config(0, section=section))
+
+
+def _example():
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tensor_parallel.py"))["counted"].tolist()
+
+
+def test_the_example_learns_to_count():
+    assert run_ranks(2, _example) == [[list(range(7, 15))]] * 2
