@@ -133,9 +133,11 @@ class PeerGroup:
             self._exchange + label.encode("ascii", "replace").decode()[-_LONGEST_LABEL:],
             self._coordinator,
         )
+        # Where forward has no rounds, the other groups do not expect to serve any. The lock then stays free, so that
+        # the watchdog can stand in for this rank while a member reads weights alone.
+        coordinator = coordinator if self._rounds_in_forward or internals.in_backward() else None
         with coordinator.lock if coordinator else contextlib.nullcontext(), internals.without_dispatch_modes():
-            # Where forward has no rounds, the other groups do not expect to serve any.
-            if coordinator and (self._rounds_in_forward or internals.in_backward()):
+            if coordinator:
                 with coordinator.counted_on():
                     self._serve_until_together(coordinator, name)
             elif len({row[0] for row in self._share([digest(name)])}) > 1:
