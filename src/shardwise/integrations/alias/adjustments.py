@@ -1,6 +1,7 @@
 """The few changes that other libraries need in an aliased job. Each is made as its module is imported."""
 
 import functools
+import inspect
 import os
 import pkgutil
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 
 from shardwise.integrations.alias.converter_scripts import leaving_converters
 from shardwise.integrations.alias.parameters import add_attributes
-from shardwise.integrations.alias.trainer import reading_as_we_do, starting_afresh
+from shardwise.integrations.alias.trainer import loading_whole, reading_as_we_do, starting_afresh
 
 
 def _count_ranks(state: Any) -> None:
@@ -42,6 +43,8 @@ def _allow_bf16_on_cpus(training_args: Any) -> None:
 
 def _train_with_a_new_engine(glue: Any) -> None:
     glue.deepspeed_init = starting_afresh(glue.deepspeed_init)
+    if inspect.isgeneratorfunction(convert := getattr(glue, "_apply_weight_conversions_to_state_dict", None)):
+        glue._apply_weight_conversions_to_state_dict = loading_whole(convert, glue.deepspeed_config)
 
 
 def _load_and_save_models_in_shards(modeling: Any) -> None:

@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
@@ -41,6 +41,21 @@ def _typed(value: Any) -> Any:
     if _NUMBER.fullmatch(text):
         return int(text) if text.lstrip("+-").isdigit() else float(text)
     return {"true": True, "false": False}.get(text, value)
+
+
+def loading_whole(convert: Callable[..., Iterator[Any]], config_now: Callable[[], Any]) -> Callable[..., Iterator[Any]]:
+    """transformers will not load at stage 3 beside DeepSpeed's tensor parallelism. Ours splits only afterwards."""
+
+    @functools.wraps(convert)
+    def converted(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        config = config_now() or {}
+        hidden = {key: config.pop(key) for key in ["tensor_parallel"] if key in config}
+        try:
+            yield from convert(*args, **kwargs)
+        finally:
+            config.update(hidden)
+
+    return converted
 
 
 def starting_afresh(deepspeed_init: Callable[..., Any]) -> Callable[..., Any]:
