@@ -17,6 +17,7 @@ from shardwise.distributed.transports import Message, Transport
 from shardwise.errors import RankMismatchError
 
 _EXCHANGE = " exchange for "
+_TENSOR = f"the {Dim.TENSOR.value}{_EXCHANGE}"
 _SHARED = {Dim.SEQUENCE: "sequences", Dim.TENSOR: "layers", Dim.EXPERT: "experts"}
 _LONGEST_LABEL = 150
 
@@ -153,12 +154,16 @@ class PeerGroup:
                 return
             # A member that waits at the end of a pass may yet come, but goes on only if this rank waits like it.
             level = max(call.level for call in elsewhere)
-            if level >= Level.BACKWARD or any(_EXCHANGE in call.name for call in elsewhere):
+            if level >= Level.BACKWARD or any(map(self._rules_out_coming, elsewhere)):
                 places = ["the end of backward" if c.level == Level.BACKWARD else c.name or "the model" for c in calls]
                 raise RankMismatchError(
                     f"{self._sharing}, and must all run the same layers forward "
                     f"and backward, but counting within the group, {describe_by_rank(places)}"
                 )
+
+    def _rules_out_coming(self, call: Call) -> bool:
+        """Members of other axes may have more tiles, and so more tensor exchanges. Those of a tensor group may not."""
+        return _EXCHANGE in call.name and (self._exchange == _TENSOR or not call.name.startswith(_TENSOR))
 
     def _share(self, numbers: Sequence[int]) -> list[list[float]]:
         table = torch.tensor([numbers] * self.size, dtype=torch.float64, device="cpu")
