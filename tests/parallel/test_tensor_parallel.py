@@ -81,7 +81,9 @@ def _overflow():
 
 def _with_sequences():
     for stage in (1, 3):
-        config = tensor_config(stage, sequence_parallel_size=2, shardwise=RECOMPUTE if stage == 3 else {})
+        config = tensor_config(stage, sequence_parallel_size=2)
+        if stage == 3:  # the slices then have different numbers of tiles, and so of exchanges
+            config["shardwise"] = {**RECOMPUTE, "tiled_mlp": True, "tile_size": 3}
         assert_trains_split(decoder("Qwen3", 6, 3 if stage == 3 else 1), config, ("q_proj.weight", *MLP))
     with pytest.raises(shardwise.ConfigError, match="sequences that the script cuts"):
         engine_for(decoder("Llama"), tensor_config(2), mesh_param=(2, 2))
@@ -206,7 +208,19 @@ def _generation_and_inputs():
             call(prompt.roll(dist.get_rank(), 1))
 
 
+class FeedsItself(nn.Module):
+    """Its first logits are not the last thing that is split."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = decoder("Llama", num_hidden_layers=1)
+
+    def forward(self, tokens):
+        return self.inner(inputs_embeds=self.inner(tokens).logits[..., :16], labels=tokens).loss
+
+
 def _exchanges():
+    assert_trains_split(FeedsItself(), tensor_config(1), MLP, loss_of=lambda model, batch: model(batch["input_ids"]))
     model, labels, swap = decoder("Llama"), [], PeerGroup.swap
     engine = engine_for(model, tensor_config(1))
     with pytest.MonkeyPatch.context() as patch:

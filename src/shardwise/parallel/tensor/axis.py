@@ -9,11 +9,13 @@ from torch import nn
 
 from shardwise.config.schema import Config
 from shardwise.distributed.dims import Dim, ParallelDims
+from shardwise.distributed.startup import compute_device
 from shardwise.errors import ConfigError
 from shardwise.parallel.peers import PeerGroup
 from shardwise.parallel.script_groups import initialize_tensor_parallel, require_consecutive, tensor_size_of
 from shardwise.parallel.tensor.blocks import Block, plan_blocks
 from shardwise.parallel.tensor.entrances import Entrances
+from shardwise.parallel.tensor.exchanges import Exchanges
 from shardwise.parallel.tensor.layers import SplitBlock
 from shardwise.parallel.tensor.rules import rules_for
 from shardwise.parallel.tensor.self_split import is_marked, marked_divisions, require_same_whole_parameters
@@ -48,16 +50,17 @@ class TensorAxis:
     def __init__(self, model: nn.Module, config: Config, dims: ParallelDims, mpu: Any) -> None:
         self.divisions: dict[torch.Tensor, Division] = {}
         self._model, self._blocks = model, list[Block]()
+        self._splits_itself = _splits_itself(model, mpu)
         if dims.tensor == 1:
             return
         rank = dist.get_rank()
         holders, own = dims.holders(Dim.TENSOR, dims.stage(rank)), dims.coordinate(Dim.TENSOR, rank)
-        if _splits_itself(model, mpu):
+        if self._splits_itself:
             if dims.expert > 1:
                 raise ConfigError("expert_parallel cannot be combined with a model that splits itself by mpu")
             self.divisions = marked_divisions(model, holders, own)
             return
-        self._blocks = plan_blocks(model, rules_for(model, config), dims.tensor, own)
+        self._blocks = plan_blocks(model, rules_for(model, config), dims.tensor, own, may_be_none=dims.pipeline > 1)
         for tensor, cut in (cut for block in self._blocks for layer in block.layers for cut in layer.cuts()):
             self.divisions[tensor] = Division(Boxes(tuple(tensor.shape), *cut, holders, own), 1 / dims.tensor)
 
@@ -66,15 +69,19 @@ class TensorAxis:
         if group.size == 1:
             return
         initialize_tensor_parallel(group.size)
-        if not self._blocks:
+        if self._splits_itself:
             require_same_whole_parameters(self._model, group)
-        tried = set[type]()
+            return
+        exchanges, tried = Exchanges(group), set[type]()
         for block in self._blocks:
-            SplitBlock(block, group, on_trial=block.is_asked_for and type(block.module) not in tried).install(platform)
+            SplitBlock(block, exchanges, on_trial=block.is_asked_for and type(block.module) not in tried).install(
+                platform
+            )
             # Containers share a class, but not their code.
             if block.is_asked_for and not isinstance(block.module, nn.Sequential):
                 tried.add(type(block.module))
-        Entrances(group).install(self._model, [rule.name for block in self._blocks for rule in block.rules], platform)
+        layers = [rule.name for block in self._blocks for rule in block.rules]
+        Entrances(exchanges, compute_device(self._model.parameters())).install(self._model, layers, platform)
 
     @staticmethod
     def complete(config: Any, model: nn.Module, mpu: Any) -> Any:

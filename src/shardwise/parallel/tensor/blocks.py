@@ -78,7 +78,7 @@ class Block:
         return any(rule.is_asked_for for rule in self.rules)
 
 
-def plan_blocks(model: nn.Module, rules: Sequence[Rule], size: int, member: int) -> list[Block]:
+def plan_blocks(model: nn.Module, rules: Sequence[Rule], size: int, member: int, *, may_be_none: bool) -> list[Block]:
     """A block of the model's own plan that cannot be split stays whole. For one of the config's, that is an error."""
     blocks, reasons = [], dict[str, list[str]]()
 
@@ -104,13 +104,13 @@ def plan_blocks(model: nn.Module, rules: Sequence[Rule], size: int, member: int)
             give_up(block, "it shares a weight with a module that is not split in the same way")
         blocks = [block for block in blocks if not any(block is other for other in torn)]
     left = "; ".join(f"{names[0]}{' and others' * (len(names) > 1)}, since {why}" for why, names in reasons.items())
-    if not blocks:
+    if not (blocks or may_be_none):
         advice = "name its linear layers in tensor_parallel.partition_config"
         raise ConfigError(
             f"tensor_parallel finds nothing to split in {type(model).__name__}; {f'not {left}' if left else advice}"
         )
-    if left and dist.get_rank() == 0:
-        logger.warning("tensor_parallel leaves whole: %s", left)
+    if (left and dist.get_rank() == 0) or not (blocks or member):
+        logger.warning("tensor_parallel leaves whole: %s", left or f"all the layers of rank {dist.get_rank()}")
     return blocks
 
 

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from shardwise import torch_internals as internals
-from shardwise.parallel.peers import PeerGroup
 from shardwise.parallel.tensor.blocks import ancestors
-from shardwise.parallel.tensor.exchanges import with_mean_gradient
+from shardwise.parallel.tensor.exchanges import Exchanges
 from shardwise.parallel.tensor.generators import follow_first_member
 from shardwise.platforms.pytorch.graph import tensors_in
 from shardwise.platforms.pytorch.platform import has_forward
@@ -21,34 +20,33 @@ from shardwise.sharding.platform import Platform
 class Entrances:
     """A script may call the model, or any part of it. The outermost call that leads to a split layer counts."""
 
-    def __init__(self, group: PeerGroup) -> None:
-        self._group = group
+    def __init__(self, exchanges: Exchanges, device: torch.device) -> None:
+        self._exchanges = exchanges
+        self._gpu = device if device.type == "cuda" else None
         self._is_inside = False
         self._entered: set[str] = set()
 
     def install(self, model: nn.Module, layers: Iterable[str], platform: Platform) -> None:
         """Outside the layers' own wrappers."""
-        for name in dict.fromkeys(name for layer in layers for name in (layer, *ancestors(layer))):
+        for name in dict.fromkeys(["", *(name for layer in layers for name in (layer, *ancestors(layer)))]):
             if has_forward(module := model.get_submodule(name)):
-                platform.wrap(module, "forward", functools.partial(self._forward, name or "forward", module))
+                platform.wrap(module, "forward", functools.partial(self._forward, name or "forward"))
 
     @internals.never_compiled
-    def _forward(
-        self, name: str, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _forward(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Recomputation must repeat what forward did, which at a block that was not outermost is nothing.
         if self._is_inside:
             self._entered.discard(name)
         if self._is_inside or (internals.in_backward() and name not in self._entered):
             return forward(*args, **kwargs)
         self._entered.add(name)
-        group, device = self._group, next(module.parameters()).device
+        exchanges, group = self._exchanges, self._exchanges.group
         given = [t for t in tensors_in((args, dict(sorted(kwargs.items())))) if not sharded_parameter(t)]
         group.require_same(name, given)
-        follow_first_member(group, device if device.type == "cuda" else None)
+        follow_first_member(group, self._gpu)
         if torch.is_grad_enabled():
             tracked = {id(t): t for t in given if t.requires_grad}
-            entering = {key: with_mean_gradient(group, f"the input of {name}", t) for key, t in tracked.items()}
+            entering = {key: exchanges.with_mean_gradient(f"the input of {name}", t) for key, t in tracked.items()}
             if entering:
                 args, kwargs = internals.tree_map_only(torch.Tensor, lambda t: entering.get(id(t), t), (args, kwargs))
         self._is_inside = True
@@ -56,3 +54,4 @@ class Entrances:
             return forward(*args, **kwargs)
         finally:
             self._is_inside = False
+            exchanges.end_forward()

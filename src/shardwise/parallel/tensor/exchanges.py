@@ -17,35 +17,43 @@ from shardwise.parallel.peers import PeerGroup, even_sizes
 _WORTH_TWO_EXCHANGES = 1 << 14
 
 
-@internals.never_compiled
-def summed(group: PeerGroup, label: str, tensor: torch.Tensor) -> torch.Tensor:
-    """The sum over the members, the same to the bit on each."""
-    return _noted(group, _Sum.apply(group, label, tensor))  # type: ignore[no-untyped-call]
+class Exchanges:
+    """Differentiable. Members must give the same labels in the same order."""
 
+    def __init__(self, group: PeerGroup) -> None:
+        self.group = group
+        self._latest_join: Any = None
 
-@internals.never_compiled
-def with_mean_gradient(group: PeerGroup, label: str, tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor, which all members have. Each gets its true gradient."""
-    return _noted(group, _MeanGradient.apply(group, label, tensor))  # type: ignore[no-untyped-call]
+    def summed(self, label: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over the members, the same to the bit on each."""
+        return self._run(_Sum, label, tensor)
 
+    def with_mean_gradient(self, label: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor, which all members have. Each gets its true gradient."""
+        return self._run(_MeanGradient, label, tensor)
 
-@internals.never_compiled
-def joined(
-    group: PeerGroup, label: str, tensor: torch.Tensor, ranges: Sequence[Sequence[range]], *, is_last: bool
-) -> torch.Tensor:
-    """All the features, of which each member has its `ranges`. If nothing split follows, backward needs no exchange."""
-    return _noted(group, _Join.apply(group, label, ranges, is_last, tensor))  # type: ignore[no-untyped-call]
+    def joined(self, label: str, tensor: torch.Tensor, ranges: Sequence[Sequence[range]]) -> torch.Tensor:
+        """All the features, of which each member has its `ranges`."""
+        whole = self._run(_Join, label, ranges, tensor)
+        self._latest_join = None if internals.in_backward() else whole.grad_fn
+        return whole
+
+    def end_forward(self) -> None:
+        """All members have the same gradient for what nothing split has followed, such as logits."""
+        if self._latest_join:
+            self._latest_join.is_last, self._latest_join = True, None
+
+    def _run(self, function: Any, *args: Any) -> torch.Tensor:
+        self._latest_join = None
+        result: torch.Tensor = function.apply(self.group, *args)
+        if not internals.in_backward():
+            self.group.node_after_exchanges = internals.next_node_number()
+        return result
 
 
 def features_of(tensor: torch.Tensor, ranges: Sequence[range]) -> torch.Tensor:
     parts = [tensor.narrow(-1, part.start, len(part)) for part in ranges]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-
-
-def _noted(group: PeerGroup, result: torch.Tensor) -> torch.Tensor:
-    if not internals.in_backward():
-        group.node_after_exchanges = internals.next_node_number()
-    return result
 
 
 def _all_reduce(group: PeerGroup, label: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -77,7 +85,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, torch.Tensor]:
-        return None, None, summed(ctx.group, f"{ctx.label}, in backward", gradient)
+        return None, None, _Sum.apply(ctx.group, f"{ctx.label}, in backward", gradient)  # type: ignore[no-untyped-call]
 
 
 class _MeanGradient(torch.autograd.Function):
@@ -88,15 +96,15 @@ class _MeanGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, torch.Tensor]:
-        return None, None, summed(ctx.group, f"{ctx.label}, in backward", gradient / ctx.group.size)
+        return None, None, _Sum.apply(ctx.group, f"{ctx.label}, in backward", gradient / ctx.group.size)  # type: ignore[no-untyped-call]
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, group: PeerGroup, label: str, ranges: Sequence[Sequence[range]], is_last: bool, tensor: torch.Tensor
+        ctx: Any, group: PeerGroup, label: str, ranges: Sequence[Sequence[range]], tensor: torch.Tensor
     ) -> torch.Tensor:
-        ctx.group, ctx.label, ctx.ranges, ctx.is_last = group, label, ranges, is_last
+        ctx.group, ctx.label, ctx.ranges, ctx.is_last = group, label, ranges, False
         shapes = [[*tensor.shape[:-1], sum(map(len, theirs))] for theirs in ranges]
         pieces = group.swap(f"{label} of {shapes[0]}", [[tensor.contiguous()] * group.size], [shapes])[0]
         parts = {
@@ -110,8 +118,8 @@ class _Join(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         group = ctx.group
-        if ctx.is_last:  # all members have this gradient
-            return None, None, None, None, features_of(gradient, ctx.ranges[group.rank]) * group.size
+        if ctx.is_last:
+            return None, None, None, features_of(gradient, ctx.ranges[group.rank]) * group.size
         pieces = [features_of(gradient, theirs) for theirs in ctx.ranges]
         terms = group.swap(f"{ctx.label}, in backward", [pieces], [[pieces[group.rank].shape] * group.size])[0]
-        return None, None, None, None, _total(terms)
+        return None, None, None, _total(terms)

@@ -1,4 +1,4 @@
-"""Random numbers in a tensor group: the same on all members for whole activations, and each one's own for split ones."""
+"""Random numbers in a tensor group: shared for whole activations, and each member's own for split ones."""
 
 import zlib
 

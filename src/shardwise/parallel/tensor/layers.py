@@ -10,9 +10,8 @@ from torch import nn
 
 from shardwise import torch_internals as internals
 from shardwise.errors import UsageError
-from shardwise.parallel.peers import PeerGroup
 from shardwise.parallel.tensor.blocks import Block, Layer
-from shardwise.parallel.tensor.exchanges import features_of, joined, summed
+from shardwise.parallel.tensor.exchanges import Exchanges, features_of
 from shardwise.parallel.tensor.generators import OwnNumbers
 from shardwise.parallel.tensor.rules import Style
 from shardwise.platforms.pytorch.graph import tensors_in
@@ -29,9 +28,10 @@ _LARGEST_ERROR = 0.05
 class SplitBlock:
     """With `on_trial`, its first forward is compared with that of the whole block."""
 
-    def __init__(self, block: Block, group: PeerGroup, *, on_trial: bool) -> None:
-        self._block, self._group, self._on_trial = block, group, on_trial
-        self._numbers = OwnNumbers(group.rank)
+    def __init__(self, block: Block, exchanges: Exchanges, *, on_trial: bool) -> None:
+        self._block, self._exchanges, self._on_trial = block, exchanges, on_trial
+        self._member = exchanges.group.rank
+        self._numbers = OwnNumbers(self._member)
         self._is_open = self._runs_whole = False
 
     def install(self, platform: Platform) -> None:
@@ -71,7 +71,7 @@ class SplitBlock:
             return forward(*args, **kwargs)
         with showing_boxes(module), contextlib.ExitStack() as stack:
             if is_rows and module.bias is not None:  # the sum must have it once, and all members a gradient for it
-                stack.enter_context(_showing(module, "bias", module.bias * (self._group.rank == 0)))
+                stack.enter_context(_showing(module, "bias", module.bias * (self._member == 0)))
             if "nf" in vars(module):  # transformers' Conv1D
                 stack.enter_context(_showing(module, "nf", module.weight.shape[1]))
             return forward(*args, **kwargs)
@@ -83,10 +83,10 @@ class SplitBlock:
         if self._runs_whole:
             return output
         if rule.style is Style.GATHERED_COLUMNS:
-            return joined(self._group, rule.name, output, layer.ranges, is_last=rule.is_head)
+            return self._exchanges.joined(rule.name, output, layer.ranges)
         if self._is_open and rule.module.training:
             self._numbers.begin(output.device)
-        return features_of(output, layer.ranges[self._group.rank]) if layer.keeps_weights else output
+        return features_of(output, layer.ranges[self._member]) if layer.keeps_weights else output
 
     @internals.never_compiled
     def _rows(self, layer: Layer, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
@@ -94,19 +94,19 @@ class SplitBlock:
             return forward(*args, **kwargs)
         features, args, kwargs = _first_argument(args, kwargs)
         if features.shape[-1] == layer.width:
-            features = features_of(features, layer.ranges[self._group.rank])
+            features = features_of(features, layer.ranges[self._member])
         if layer.rule.module.training:
             self._numbers.begin(features.device)
         try:
             output = forward(features, *args, **kwargs)
         finally:
             self._numbers.end()
-        return summed(self._group, layer.rule.name, output)
+        return self._exchanges.summed(layer.rule.name, output)
 
     @internals.never_compiled
     def _embedding(self, layer: Layer, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         module: Any = layer.rule.module
-        (tokens, args, kwargs), [own] = _first_argument(args, kwargs), layer.ranges[self._group.rank]
+        (tokens, args, kwargs), [own] = _first_argument(args, kwargs), layer.ranges[self._member]
         elsewhere = (tokens < own.start) | (tokens >= own.stop)
         nowhere = (tokens < 0) | (tokens >= layer.width)  # these fail on all members, as in one process
         places = (tokens - own.start).masked_fill(elsewhere, 0).masked_fill(nowhere, len(own))
@@ -115,7 +115,7 @@ class SplitBlock:
         )
         with showing_boxes(module), _showing(module, "padding_idx", padding):
             output = forward(places, *args, **kwargs)
-        return summed(self._group, layer.rule.name, output.masked_fill(elsewhere.unsqueeze(-1), 0))
+        return self._exchanges.summed(layer.rule.name, output.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def _compare_with_whole(self, forward: Forward, args: Args, kwargs: Kwargs) -> None:
         """A config's rules cannot know how the block's code arranges its heads."""

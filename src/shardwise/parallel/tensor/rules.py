@@ -34,7 +34,6 @@ class Rule:
     """The number of equal parts that the weight joins, or their sizes. Each is split by itself."""
     is_asked_for: bool = False
     """The config names it, so it is an error if it cannot be followed."""
-    is_head: bool = False
 
 
 # The plan's other styles are for whole parameters, whose gradients need no help here, and for routed experts.
@@ -141,9 +140,9 @@ def _settle_vocabulary(model: Any, config: Config, names: dict[nn.Module, str], 
         elif wanted is False:
             rules.pop(module, None)
     if head in rules and rules[head].style is not Style.ROWS:
-        rules[head] = replace(rules[head], style=Style.GATHERED_COLUMNS, is_head=True)
+        rules[head] = replace(rules[head], style=Style.GATHERED_COLUMNS)
     if head in names and embedding in names and base_of(head).weight is base_of(embedding).weight:
-        if head in rules and rules[head].is_head:
+        if head in rules and rules[head].style is Style.GATHERED_COLUMNS:
             rules.setdefault(embedding, Rule(names[embedding], embedding, Style.VOCABULARY))
         elif not wants_embedding:
             rules.pop(embedding, None)
