@@ -60,6 +60,7 @@ class Call:
 
 
 _RUNNING, _ABSENT, _EXITED = (Call(level, "") for level in (Level.RUNNING, Level.ABSENT, Level.EXITED))
+BLOCKED = Call(Level.ABSENT, "a call of torch.distributed")
 
 
 class Server(Protocol):
@@ -96,6 +97,7 @@ class Registry:
         """So far. All ranks count alike."""
         self.last_present = time.monotonic()
         self.last_was_void = False
+        self.last_calls: list[Call] = []
         self.may_be_read = False
         """A model has weights that no rank holds whole."""
 
@@ -157,10 +159,10 @@ class Coordinator:
             if call.level == lowest.level:
                 return call
 
-    def serve_once(self, call: Call, ranks: Sequence[int]) -> list[Call]:
-        """Take part in one round, and return what each of these ranks is in."""
-        calls = self._round(call, [], None)
-        return [calls[rank][1] for rank in ranks]
+    def serve_once(self, call: Call, ranks: Sequence[int], patience: Patience | None = None) -> list[Call]:
+        """Take part in one round, and return what each of these ranks is in. With `patience`, it may be void."""
+        self._round(call, [], patience)
+        return [self._registry.last_calls[rank] for rank in ranks]
 
     def share(self, row: torch.Tensor) -> torch.Tensor:
         """Stack every rank's 1-D CPU tensor. All ranks must be known to be here, as after a barrier."""
@@ -229,7 +231,7 @@ class Coordinator:
             is_away &= not any(server.in_optimizer_step for server in servers)
             if registry.exchanges == number and is_away and (not patience.only_if_blocked or is_blocked()):
                 with contextlib.suppress(RankLostError):  # the script hears of it in its next round
-                    self._exchange(_ABSENT, [])
+                    self._exchange(BLOCKED if is_blocked() else _ABSENT, [])
             return registry.exchanges > number
         finally:
             self.lock.release()
@@ -253,7 +255,8 @@ class Coordinator:
                 messages = self._exchange(call, requests)
                 if patience and registry.watchdog:
                     registry.watchdog.round_ends()
-                levels = [theirs.level for _, theirs, _ in messages]
+                registry.last_calls = [theirs for _, theirs, _ in messages]
+                levels = [theirs.level for theirs in registry.last_calls]
                 registry.last_was_void = max(levels) >= Level.ABSENT
                 if not registry.last_was_void:
                     registry.last_present = time.monotonic()
