@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,16 +10,19 @@ import torch
 import torch.distributed as dist
 
 from shardwise import torch_internals as internals
-from shardwise.distributed.coordinator import Call, Coordinator, Level, describe_by_rank, digest
+from shardwise.distributed.coordinator import BLOCKED, Call, Coordinator, Level, describe_by_rank, digest
 from shardwise.distributed.dims import Dim, ParallelDims
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.streams import finish
 from shardwise.distributed.transports import Message, Transport
+from shardwise.distributed.watchdog import Patience
 from shardwise.errors import RankMismatchError
 
 _EXCHANGE = " exchange for "
 _SHARED = {Dim.SEQUENCE: "sequences", Dim.TENSOR: "layers", Dim.EXPERT: "experts"}
+_PLACES = {Level.BACKWARD: "the end of backward", Level.EXITED: "its exit"}
 _LONGEST_LABEL = 150
+_WITH_BLOCKED_RANKS = Patience(1.0, only_if_blocked=True)
 
 
 class Trade(NamedTuple):
@@ -68,7 +72,10 @@ class PeerGroup:
         self._places = [groups.ranks.index(member) for member in self._members]
         self._numbers, self._tensors = _connect(groups, dims.groups(dim, dims.stage(rank)))
         self._coordinator = coordinator
-        self._rounds_in_forward = gathers or self.size == len(groups.ranks)
+        self._stalls = groups.stalls
+        self.device = groups.device
+        # Ranks that share experts have batches of their own, so one may have gone on to a round while another is here.
+        self._rounds_in_forward = gathers or self.size == len(groups.ranks) or dim is Dim.EXPERT
         self.node_after_exchanges = 0
         self._exchange = f"the {dim.value}{_EXCHANGE}"
         self._sharing = f"ranks {list(self._members)} share {_SHARED[dim]}"
@@ -90,9 +97,20 @@ class PeerGroup:
     def exchange(self, label: str, tensors: Sequence[torch.Tensor], trades: Sequence[Trade]) -> list[torch.Tensor]:
         """An all-to-all of each tensor, whose backward is the opposite one. Members must give the same `label`."""
         results = list(_Exchange.apply(self, label, trades, *tensors))  # type: ignore[no-untyped-call]
-        if not internals.in_backward():
-            self.node_after_exchanges = internals.next_node_number()
+        self._note_exchange()
         return results
+
+    @internals.never_compiled
+    def all_to_all(
+        self, label: str, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int], *, have_met: bool = False
+    ) -> torch.Tensor:
+        """Send member `n` the next `sent[n]` rows, and get `received[n]` from it. Backward goes the other way.
+
+        With `have_met`, all members come straight from a `share`, and need not wait for each other again.
+        """
+        result: torch.Tensor = _AllToAll.apply(self, label, rows, sent, received, have_met)  # type: ignore[no-untyped-call]
+        self._note_exchange()
+        return result
 
     def swap(
         self, label: str, outgoing: Sequence[Sequence[torch.Tensor]], shapes: Sequence[Sequence[Sequence[int]]]
@@ -124,33 +142,62 @@ class PeerGroup:
                     hooks.enter_context(node.register_hook(_zeros))
             yield
 
+    def _note_exchange(self) -> None:
+        if not internals.in_backward():
+            self.node_after_exchanges = internals.next_node_number()
+
+    def _deal(
+        self, label: str | None, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> torch.Tensor:
+        """Rows arrive in their places, so only this rank's own are copied."""
+        assert self._tensors
+        result, messages = rows.new_empty(sum(received), *rows.shape[1:]), []
+        pieces = zip(self._members, result.split(list(received)), rows.contiguous().split(list(sent)), strict=True)
+        for place, (member, incoming, outgoing) in enumerate(pieces):
+            if place == self.rank:
+                incoming.copy_(outgoing)
+            else:
+                ends = ((incoming, False), (outgoing, True))
+                messages += [Message(member, _as_bytes(end), way) for end, way in ends if end.numel()]
+        with self._together(label):
+            finish(self._tensors.exchange(messages))
+        return result
+
     @contextlib.contextmanager
-    def _together(self, label: str) -> Iterator[None]:
-        """Entered when all members are here, so that none of them is waiting for this rank somewhere else."""
-        name, coordinator = (
-            self._exchange + label.encode("ascii", "replace").decode()[-_LONGEST_LABEL:],
-            self._coordinator,
-        )
+    def _together(self, label: str | None) -> Iterator[None]:
+        """Entered when all members are here, so that none of them is waiting for this rank somewhere else.
+
+        Without a label, they are known to be.
+        """
+        coordinator = self._coordinator
         with coordinator.lock if coordinator else contextlib.nullcontext(), internals.without_dispatch_modes():
-            # Where forward has no rounds, the other groups do not expect to serve any.
-            if coordinator and (self._rounds_in_forward or internals.in_backward()):
-                with coordinator.counted_on():
-                    self._serve_until_together(coordinator, name)
-            elif len({row[0] for row in self._share([digest(name)])}) > 1:
-                raise RankMismatchError(f"{self._sharing}, but not all are in {name}")
+            if label is not None:
+                self._meet(self._exchange + label.encode("ascii", "replace").decode()[-_LONGEST_LABEL:])
             yield
+
+    def _meet(self, name: str) -> None:
+        # Where forward has no rounds, the other groups do not expect to serve any.
+        if self._coordinator and (self._rounds_in_forward or internals.in_backward()):
+            with self._coordinator.counted_on():
+                self._serve_until_together(self._coordinator, name)
+        elif len({row[0] for row in self._share([digest(name)])}) > 1:
+            raise RankMismatchError(f"{self._sharing}, but not all are in {name}")
 
     def _serve_until_together(self, coordinator: Coordinator, name: str) -> None:
         """A member may first need a gather or a reduction, and those need every rank of every group."""
-        level = Level.RUNNING
+        level, patience = Level.RUNNING, None if internals.in_backward() else _WITH_BLOCKED_RANKS
+        unblocked_at = time.monotonic()
         while True:
-            calls = coordinator.serve_once(Call(level, name), self._places)
+            calls = coordinator.serve_once(Call(level, name), self._places, patience)
             if not (elsewhere := [call for call in calls if call.name != name]):
                 return
+            # A member in the script's own collective is probably waiting for this rank, but may be for another.
+            unblocked_at = unblocked_at if BLOCKED in elsewhere else time.monotonic()
+            is_stuck = BLOCKED in elsewhere and time.monotonic() - unblocked_at >= self._stalls.report_after / 4
             # A member that waits at the end of a pass may yet come, but goes on only if this rank waits like it.
-            level = max(call.level for call in elsewhere)
-            if level >= Level.BACKWARD or any(_EXCHANGE in call.name for call in elsewhere):
-                places = ["the end of backward" if c.level == Level.BACKWARD else c.name or "the model" for c in calls]
+            level = max((call.level for call in elsewhere if call.level != Level.ABSENT), default=Level.RUNNING)
+            if is_stuck or level >= Level.BACKWARD or any(_EXCHANGE in call.name for call in elsewhere):
+                places = [_PLACES.get(call.level) or call.name or "the model" for call in calls]
                 raise RankMismatchError(
                     f"{self._sharing}, and must all run the same layers forward "
                     f"and backward, but counting within the group, {describe_by_rank(places)}"
@@ -214,3 +261,25 @@ class _Exchange(torch.autograd.Function):
             for cut, piece in zip(trade.cuts, incoming.pop(0), strict=True):
                 narrowed(total, trade.cut_dim, cut).add_(piece)
         return None, None, None, *totals
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        group: PeerGroup,
+        label: str,
+        rows: torch.Tensor,
+        sent: Sequence[int],
+        received: Sequence[int],
+        have_met: bool,
+    ) -> torch.Tensor:
+        ctx.group, ctx.label, ctx.sizes = group, label, (received, sent)
+        ctx.save_for_backward(rows.new_empty(0))  # as in `_Exchange`
+        return group._deal(None if have_met else label, rows, sent, received)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        ctx.saved_tensors  # noqa: B018 (starts the recomputation)
+        return None, None, ctx.group._deal(f"{ctx.label}, in backward", gradient, *ctx.sizes), None, None, None

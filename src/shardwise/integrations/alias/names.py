@@ -97,6 +97,13 @@ _OFFERED = {
     "compression.helper": _BY_PATH,
     "git_version_info": _from(__name__, version="VERSION"),
     "launcher.runner": _from(__name__, DEEPSPEED_ENVIRONMENT_NAME="ENVIRONMENT_FILE"),
+    "moe.layer": _from("shardwise.parallel.experts.layer", "MoE"),
+    "moe.utils": _from(
+        f"{_HERE}.moe",
+        """MoE configure_moe_param_groups has_moe_layers is_moe_param is_moe_param_group
+        split_params_grads_into_shared_and_expert_params split_params_into_different_moe_groups_for_optimizer
+        split_params_into_shared_and_expert_params""",
+    ),
     "ops.adagrad": _from(f"{_HERE}.optimizers", "DeepSpeedCPUAdagrad"),
     "ops.adam": _from(f"{_HERE}.optimizers", "DeepSpeedCPUAdam FusedAdam"),
     "ops.adam.cpu_adam": _from(f"{_HERE}.optimizers", "DeepSpeedCPUAdam"),
