@@ -16,7 +16,11 @@ _HALVES = {"fp16.enabled": "float16", "bf16.enabled": "bfloat16"}
 _ZERO = "zero_optimization."
 
 # Here "auto" is a setting of its own: ask the model, or the CPU.
-_AUTO_IS_A_VALUE = {"data_types.keep_in_fp32_modules", "shardwise.cpu_fp32_matmul"}
+_AUTO_IS_A_VALUE = {
+    "data_types.keep_in_fp32_modules",
+    "shardwise.cpu_fp32_matmul",
+    *(f"expert_parallel.{key}" for key in ("top_k", "score_func", "score_apply", "routed_scaling_factor")),
+}
 
 # Trainer's formulas: factor x hidden size ** power.
 _FROM_HIDDEN_SIZE = {
