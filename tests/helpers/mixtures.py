@@ -1,7 +1,5 @@
 """Tiny mixtures of experts, trained with their experts split beside the twin."""
 
-import torch
-import torch.distributed as dist
 from long_sequences import assert_split_trains_like_twin, awkward_batch, decoder
 from twin import config_for
 
@@ -11,9 +9,18 @@ _SETTINGS = {
     "Qwen3Moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 6, **_BALANCED},
     "GptOss": {"num_local_experts": 4, "num_experts_per_tok": 2, "attention": "eager", **_BALANCED},
     "DeepseekV3": {
-        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 6},
-        **{"first_k_dense_replace": 0, "kv_lora_rank": 4, "q_lora_rank": 4, "key_heads": 4},
-        **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4},
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "moe_intermediate_size": 6,
+        "first_k_dense_replace": 0,
+        "kv_lora_rank": 4,
+        "q_lora_rank": 4,
+        "key_heads": 4,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 4,
+        "v_head_dim": 4,
     },
 }
 
@@ -41,9 +48,3 @@ def assert_mixture_trains_like_twin(model, config, **options):
         return assert_split_trains_like_twin(model, config, awkward_batch, **options)
     except Exception as error:
         raise AssertionError(f"{type(model).__name__}, {config}") from error
-
-
-def assert_same_on_all_ranks(tensors):
-    flat = torch.cat([tensor.detach().flatten().float().cpu() for tensor in tensors])
-    dist.all_gather_object(everyone := [None] * dist.get_world_size(), flat)
-    assert all(torch.equal(theirs, flat) for theirs in everyone)

@@ -10,7 +10,7 @@ from torch.nn import functional
 def grouped_linear(
     rows: torch.Tensor, weights: torch.Tensor, loads: list[int], *, transposed: bool, may_group: bool
 ) -> torch.Tensor:
-    """Expert `n` gets the next `loads[n]` rows. Weights are [experts, out, in], or if `transposed` [experts, in, out]."""
+    """Expert `n` gets the next `loads[n]` rows. Its weight is [out, in], or if `transposed` [in, out]."""
     if torch.is_autocast_enabled(rows.device.type):
         weights = weights.to(torch.get_autocast_dtype(rows.device.type))
     rows = rows.to(weights.dtype)

@@ -1,4 +1,4 @@
-"""The experts of a transformers model: one module for each layer, whose weights are stacked along their first dimension.
+"""The experts of a transformers model: one module for each layer, whose weights are stacked.
 
 The router and the rest of the layer run as they are.
 """
