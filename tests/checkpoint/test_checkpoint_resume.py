@@ -110,15 +110,15 @@ def _hybrid(source, target):
 
 
 def test_two_by_two_meshes_write_each_element_once(saves, tmp_path):
-    from shardwise.checkpoint.manifest import read_manifest
+    from shardwise.checkpoint.finding import open_checkpoint
 
     run_ranks(4, _hybrid, saves / "3-stage1", tmp_path)
     for path in [*tmp_path.glob("*/*/manifest.json"), saves / "3-stage0/global_step3/manifest.json"]:
-        tensors = read_manifest(path).tensors
-        for tensor in tensors.values():
-            assert sum(piece.stop - piece.start for piece in tensor.pieces) == np.prod(tensor.shape)
-        writers = {p.file for key, tensor in tensors.items() if key.startswith("weights/") for p in tensor.pieces}
-        assert len(writers) == read_manifest(path).ranks
+        checkpoint = open_checkpoint(path.parent)
+        for tensor in map(checkpoint.tensor, checkpoint.manifest.tensors):
+            assert sum(piece.stop - piece.start for piece in tensor.boxes[None]) == np.prod(tensor.shape)
+        writers = {piece.file for tensor in checkpoint.weights.values() for piece in tensor.boxes[None]}
+        assert len(writers) == checkpoint.ranks
 
 
 def _refrozen(folder):

@@ -267,9 +267,9 @@ def _damages(good):
     yield (lambda f: (f / "manifest.json").unlink()), "manifest.json is missing"
     yield (lambda f: os.truncate(f / "manifest.json", 500)), "manifest.json is damaged: it is not JSON"
     yield (lambda f: _flip(f / "manifest.json", -4)), "manifest.json is damaged: it does not match"
-    yield (lambda f: _edit_manifest(f, lambda m: {**m, "version": 2})), "format version 2.*upgrade"
-    outside = lambda m: json.loads(json.dumps(m).replace(name, f"../../good/a/{name}"))  # noqa: E731
-    yield (lambda f: _edit_manifest(f, outside)), "manifest.json is not valid"
+    yield (lambda f: _edit_manifest(f, lambda m: {**m, "version": 3})), "format version 3.*upgrade"
+    yield (lambda f: _edit_manifest(f, lambda m: {**m, "id": f"../../good/a/{m['id']}"})), "manifest.json is not valid"
+    yield (lambda f: _edit_manifest(f, lambda m: {**m, "layouts": m["layouts"][:1]})), "not make up the whole tensor"
     yield (lambda f: (f.parent / "latest").write_text("../good/a")), "latest is '../good/a'"
     yield (lambda f: (f.parent / "latest").write_text("b")), "names b, which is missing; the tags there are a"
 
@@ -290,8 +290,17 @@ def test_damage_is_reported_by_name_on_all_ranks_before_anything_changes(tmp_pat
     run_ranks(2, _damaged, tmp_path)
 
 
-def test_verification_notices_a_flip_of_any_byte(tmp_path):
+def test_a_manifest_of_version_1_names_no_file_outside_its_folder(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "data" / "version1" / "fp16", tmp_path / "copy")
+    name = min(path.name for path in folder.glob("*.safetensors"))
+    _edit_manifest(folder, lambda m: json.loads(json.dumps(m).replace(name, f"../copy/{name}")))
+    with pytest.raises(CheckpointError, match=r"manifest\.json is not valid"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize("saved", ["version1/fp16", "version2/global_step1"])
+def test_verification_notices_a_flip_of_any_byte(tmp_path, saved):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data" / saved, tmp_path / "copy")
     for path in folder.iterdir():
         size = path.stat().st_size
         for place in range(0, size - 1, 1 + size // 150):

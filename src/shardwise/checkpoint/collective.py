@@ -1,10 +1,19 @@
 """Steps that fail on all ranks or on none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from shardwise.distributed.coordinator import Coordinator
 from shardwise.errors import CheckpointError, RankLostError, RankMismatchError, ShardwiseError
+
+
+def share_bytes(coordinator: Coordinator, data: bytes) -> Iterator[bytes]:
+    """Every rank's, each copied out only when it is asked for. All ranks must be known to be here."""
+    lengths = coordinator.share(torch.tensor([len(data)], device="cpu")).view(-1).tolist()
+    table = coordinator.share(torch.frombuffer(bytearray(data.ljust(max(*lengths, 1))), dtype=torch.uint8)).numpy()
+    return (row[:length].tobytes() for row, length in zip(table, lengths, strict=True))
 
 
 def on_all_ranks(

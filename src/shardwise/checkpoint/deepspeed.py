@@ -36,6 +36,7 @@ class DeepSpeedCheckpoint:
     checks_pieces = False
     saved_at: str | None = None
     excluded: Sequence[str] = ()
+    stage_leaders: Sequence[int] = (0,)
 
     def __init__(self, folder: Path, *, allow_pickle: bool) -> None:
         self._folder = folder
@@ -118,7 +119,7 @@ class DeepSpeedCheckpoint:
     def _refuse_other_layouts(self) -> None:
         for path in sorted(self._folder.glob("*_states.pt")):
             if _OTHER_PARALLELISM.match(path.name):
-                raise CheckpointError(f"{path} is of tensor, pipeline or expert parallelism, which Shardwise lacks")
+                raise CheckpointError(f"{path} is of tensor, pipeline or expert parallelism, whose files are not read")
         if (self._folder / "offloaded_tensors").exists():
             raise CheckpointError(f"{self._folder} was saved with NVMe offload, whose files Shardwise does not read")
 
@@ -264,6 +265,7 @@ def _fits(value: Any, shape: tuple[int, ...]) -> bool:
 
 class _Optimizer:
     classes: Sequence[str] = ()
+    joins_unlike_stages = False
 
     def __init__(
         self, ranks: Sequence[Mapping[str, Any]], places: Mapping[str, Place], unnamed: CheckpointError | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardwise.checkpoint.stored import StoredTensor
+from shardwise.checkpoint.stored import ListedPieces, StoredTensor
 from shardwise.errors import CheckpointError
 
 Shapes = Mapping[str, Sequence[int]]
@@ -29,13 +29,13 @@ class _Slice:
 
 def joined(name: str, shape: Sequence[int], parts: Sequence[torch.Tensor]) -> StoredTensor:
     """The parts end to end. What lies beyond the shape is padding."""
-    pieces, start = [], 0
+    pieces, start = ListedPieces(), 0
     for part in parts:
         pieces.append(_Slice(start, start + part.numel(), part.detach().reshape(-1)))
         start += part.numel()
     if start < math.prod(shape):
         raise CheckpointError(f"the files hold only {start} of the {math.prod(shape)} elements of {name}")
-    return StoredTensor(name, tuple(shape), parts[0].dtype, pieces)
+    return StoredTensor(name, tuple(shape), parts[0].dtype, {None: pieces})
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def recognised(masters: Sequence[torch.Tensor], weights: Mapping[str, torch.Tens
 def stale_ranks(masters: StoredTensor, weight: torch.Tensor) -> dict[int, bool]:
     """For each rank that has masters of this weight, whether a sample of them fails to round to it."""
     verdicts, limits = {}, torch.finfo(weight.dtype)
-    for rank, piece in enumerate(masters.pieces):
+    for rank, piece in enumerate(masters.boxes[None]):
         if count := min(piece.stop - piece.start, 1024):
             sample = torch.empty(count, dtype=masters.dtype, device="cpu")
             piece.read_into(sample, 0)

@@ -24,7 +24,7 @@ class UniversalCheckpoint(DeepSpeedCheckpoint):
     def _refuse_other_layouts(self) -> None:
         """Tensor parallelism's splits have been joined. Frozen ones have not, and will not fit the model."""
         for path in (*self._folder.glob("layer_*"), *self._folder.glob("expp_rank_*")):
-            raise CheckpointError(f"{path} is of pipeline or expert parallelism, which Shardwise lacks")
+            raise CheckpointError(f"{path} is of pipeline or expert parallelism, whose files are not read")
 
     def _optimizer_states(self) -> list[Mapping[str, Any]]:
         return [self._state]

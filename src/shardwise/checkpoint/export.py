@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.folder import make_folder, replacing
-from shardwise.checkpoint.stored import Checkpoint, StoredTensor, some_of
+from shardwise.checkpoint.stored import Checkpoint, StoredTensor, extra_state_of, some_of
 from shardwise.checkpoint.tensor_files import Pending, has_safetensors_code, write_tensors
 from shardwise.errors import CheckpointError
 
@@ -89,7 +89,7 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Iterator[Pend
         wanted = dtype if dtype and castable else stored.dtype
         yield Pending(name, stored.shape, wanted, functools.partial(_read, name, stored, wanted, room))
     try:
-        yield from _in_memory(checkpoint.record("extra_state", 0) or {})
+        yield from _in_memory(extra_state_of(checkpoint))
     except CheckpointError as error:
         raise CheckpointError(f"the model has extra state, which cannot be read: {error}") from None
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from shardwise.checkpoint.deepspeed import is_deepspeed_folder
 from shardwise.checkpoint.deepspeed_universal import open_deepspeed
 from shardwise.checkpoint.folder import LATEST, read_latest, require_plain_tag
-from shardwise.checkpoint.manifest import MANIFEST, waiting_manifest
+from shardwise.checkpoint.manifest import MANIFEST, Manifest1, read_manifest, waiting_manifest
 from shardwise.checkpoint.native import NativeCheckpoint
 from shardwise.checkpoint.stored import Checkpoint, inside, some_of
+from shardwise.checkpoint.version1 import Version1
+from shardwise.checkpoint.version2 import Version2
 from shardwise.errors import CheckpointError
 
 
@@ -32,9 +34,9 @@ def find_tag(root: Path, tag: str | None) -> str | None:
 def open_folder(folder: Path, *, allow_pickle: bool = False, save_id: str | None = None) -> Checkpoint:
     """`save_id` is the save that rank 0 found. On another disk a kill may have left its manifest waiting."""
     if save_id and (folder / waiting_manifest(save_id)).exists():
-        return NativeCheckpoint(inside(folder, waiting_manifest(save_id)), allow_pickle=allow_pickle)
+        return _open_native(inside(folder, waiting_manifest(save_id)), allow_pickle=allow_pickle)
     if inside(folder, MANIFEST).exists():
-        checkpoint = NativeCheckpoint(folder / MANIFEST, allow_pickle=allow_pickle)
+        checkpoint = _open_native(folder / MANIFEST, allow_pickle=allow_pickle)
         if save_id not in (None, checkpoint.manifest.id):
             raise CheckpointError(f"{checkpoint.path} is of another save than the one that rank 0 sees")
         return checkpoint
@@ -56,6 +58,12 @@ def open_checkpoint(path: str | os.PathLike[str], tag: str | None = None) -> Che
 def tags_in(root: Path) -> list[str]:
     folders = sorted(root.glob("[!.]*"), key=lambda path: (len(path.name), path.name)) if root.is_dir() else []
     return [path.name for path in folders if _is_checkpoint(path)]
+
+
+def _open_native(path: Path, *, allow_pickle: bool) -> NativeCheckpoint:
+    if isinstance(manifest := read_manifest(path), Manifest1):
+        return Version1(path, manifest, allow_pickle=allow_pickle)
+    return Version2(path, manifest, allow_pickle=allow_pickle)
 
 
 def _is_checkpoint(folder: Path) -> bool:

@@ -9,7 +9,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from shardwise.checkpoint.manifest import MANIFEST, OWN_FILE, Manifest, read_manifest, waiting_manifest
@@ -89,10 +89,10 @@ def has_arrived(path: Path, size: int) -> bool:
         return False
 
 
-def place(root: Path, tag: str, manifest: Manifest, names: Collection[str]) -> bool:
+def place(root: Path, tag: str, manifest: Manifest, sizes: Mapping[str, int]) -> bool:
     """A new tag appears complete, if folders can be renamed. Otherwise the files stand beside any others in the tag.
 
-    `names` are the files on this disk. Returns whether the manifest waits for `commit`.
+    `sizes` are those of the files on this disk. Returns whether the manifest waits for `commit`.
     """
     staged, final = scratch_path(root, manifest.id), root / tag
     (staged / MANIFEST).write_bytes(manifest.to_bytes())
@@ -102,12 +102,12 @@ def place(root: Path, tag: str, manifest: Manifest, names: Collection[str]) -> b
     if waits:
         final.mkdir(exist_ok=True)
         # The manifest goes first, so that `retire_others` never sees the files of a save that it cannot stop.
-        for name, new_name in {MANIFEST: waiting_manifest(manifest.id), **{name: name for name in names}}.items():
+        for name, new_name in {MANIFEST: waiting_manifest(manifest.id), **{name: name for name in sizes}}.items():
             shutil.move(staged / name, final / new_name, _copy)  # the tag may be a link to another disk
         sync_folder(final)
     sync_folder(root)
-    for name in names:
-        if not has_arrived(final / name, manifest.files[name].size):
+    for name, size in sizes.items():
+        if not has_arrived(final / name, size):
             raise CheckpointError(f"{name} was lost in the move to {final}")
     return waits
 
@@ -140,13 +140,13 @@ def write_latest(root: Path, tag: str) -> None:
         path.write_text(tag, encoding="utf-8")
 
 
-def withdraw(root: Path, tag: str, manifest: Manifest) -> None:
+def withdraw(root: Path, tag: str, save_id: str, names: Collection[str]) -> None:
     """Undo as much of `place` as was done."""
     with contextlib.suppress(OSError):
-        if _holds(root / tag, manifest.id):
+        if _holds(root / tag, save_id):
             discard(root / tag)
-        elif (waiting := root / tag / waiting_manifest(manifest.id)).exists():
-            for path in [waiting, *(root / tag / name for name in manifest.files)]:
+        elif (waiting := root / tag / waiting_manifest(save_id)).exists():
+            for path in [waiting, *(root / tag / name for name in names)]:
                 path.unlink(missing_ok=True)
             (root / tag).rmdir()  # only if nothing else is there
 

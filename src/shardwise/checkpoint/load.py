@@ -1,8 +1,10 @@
 """Load a checkpoint: every rank checks all that it will read, and only then does any of them change anything."""
 
 import functools
+import json
 import logging
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.collective import on_all_ranks
+from shardwise.checkpoint.collective import on_all_ranks, share_bytes
 from shardwise.checkpoint.finding import find_tag, open_folder, tags_in
 from shardwise.checkpoint.load_model import Change, call_custom_loader, plan_model, run_load_hooks
 from shardwise.checkpoint.load_optimizer import plan_optimizer
@@ -19,7 +21,7 @@ from shardwise.checkpoint.random_state import fingerprints, generators
 from shardwise.checkpoint.replacement import again_if_replaced
 from shardwise.checkpoint.stored import Checkpoint, some_of
 from shardwise.checkpoint.training_state import TrainingState
-from shardwise.distributed.coordinator import describe_by_rank
+from shardwise.distributed.coordinator import describe_by_rank, digest
 from shardwise.errors import RankMismatchError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ def load(
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     """All ranks must be past a barrier. `plan_more` gets the checkpoint, and the rank whose records to take."""
     sharded, root = training.sharded, Path(root)
-    coordinator, failure = sharded.coordinator, f"nothing was loaded from {root}"
+    coordinator, failure = training.job, f"nothing was loaded from {root}"
     if sharded.scheduler.has_pins:
         raise UsageError("a checkpoint cannot be loaded while weights are held whole, by GatheredParameters or unshard")
     opened: list[Checkpoint] = []
@@ -69,6 +71,7 @@ def load(
         return None, None
 
     streams = coordinator.share_json(fingerprints(sharded))
+    names = _names_in_job(training)
     changes: list[Change] = []
     client_state: dict[str, Any] = {}
 
@@ -79,8 +82,10 @@ def load(
         if not checkpoint.checks_pieces:
             for path in checkpoint.files()[coordinator.rank :: coordinator.size]:
                 checkpoint.check_file(path)
-        rank = coordinator.rank if checkpoint.ranks == coordinator.size else 0
-        changes.extend(plan_model(training, checkpoint, rank, strict=options.strict, custom=bool(custom_load_fn)))
+        rank = coordinator.rank if training.is_arranged_like(checkpoint) else 0
+        changes.extend(
+            plan_model(training, checkpoint, rank, names, strict=options.strict, custom=bool(custom_load_fn))
+        )
         changes.extend(plan_optimizer(training, checkpoint, rank, state=options.optimizer, scheduler=options.scheduler))
         changes.extend(plan_more(checkpoint, rank) if plan_more else ())
         changes.extend(_plan_random_state(checkpoint, training, streams) if options.progress else ())
@@ -107,11 +112,22 @@ def load(
     return str(opened[0].path), client_state
 
 
+def _names_in_job(training: TrainingState) -> set[str]:
+    """The state dict keys of all ranks, which differ by pipeline stage and where each rank has its own experts."""
+    own, job = [*training.parameters, *training.buffers, *training.extras], training.job
+    digests = job.share_json(digest(own))
+    if len(set(digests)) == 1:
+        return set(own)
+    is_first = digests.index(digests[job.rank]) == job.rank
+    lists = share_bytes(job, zlib.compress(json.dumps(own).encode()) if is_first else b"")
+    return {name for packed in lists if packed for name in json.loads(zlib.decompress(packed))}
+
+
 def _plan_random_state(
     checkpoint: Checkpoint, training: TrainingState, streams: list[dict[str, str]]
 ) -> Iterator[Change]:
     """A new rank joins a stream that all ranks shared. Otherwise it keeps its own, and repeats no other's dropout."""
-    rank = training.sharded.coordinator.rank
+    rank = training.job.rank
     for name, (_, set_state) in generators(training.sharded).items():
         if rank < checkpoint.ranks:
             state = checkpoint.record(name, rank)

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise.checkpoint.collective import on_all_ranks
-from shardwise.checkpoint.stored import Checkpoint, StoredTensor, some_of
-from shardwise.checkpoint.training_state import TrainingState, plain_name
+from shardwise.checkpoint.stored import Checkpoint, StoredTensor, extra_state_of, some_of
+from shardwise.checkpoint.training_state import TrainingState, plain_name, region_of
 from shardwise.errors import CheckpointError
 from shardwise.offload.disk import evict
 from shardwise.precision.rounding import adopt_edits
@@ -41,23 +41,26 @@ def stored_names(training: TrainingState, checkpoint: Checkpoint) -> dict[Sharde
 
 
 def plan_model(
-    training: TrainingState, checkpoint: Checkpoint, rank: int, *, strict: bool, custom: bool
+    training: TrainingState, checkpoint: Checkpoint, rank: int, in_job: Collection[str], *, strict: bool, custom: bool
 ) -> Iterator[Change]:
+    """`in_job` are the names that the model has on any rank."""
     names = stored_names(training, checkpoint)
     if custom:
         for stored in checkpoint.weights.values():
             stored.check()
         for parameter, name in names.items():
-            if checkpoint.weights[name].shape == parameter.shape and parameter.trainable:
+            if checkpoint.weights[name].shape == region_of(parameter).shape and parameter.trainable:
                 yield functools.partial(_restore_precision, parameter, checkpoint.weights[name])
         return
     own_buffers, extras = checkpoint.record("buffers", rank) or {}, checkpoint.record("extra_state", rank) or {}
+    if len(checkpoint.stage_leaders) > 1 and not extras.keys() >= training.extras.keys():
+        extras = extra_state_of(checkpoint) | extras
     # To DeepSpeed's files, extra state that is a tensor looks like a weight.
     extras |= {key: checkpoint.weights[key].read() for key in training.extras if key in checkpoint.weights}
     resized = _resized_buffers(training, checkpoint, own_buffers)
-    _require_same_model(training, checkpoint, names, extras, resized, strict=strict)
+    _require_same_model(training, checkpoint, names, extras, resized, in_job, strict=strict)
     for parameter, name in names.items():
-        checkpoint.weights[name].check(parameter.state_cut().own.start, parameter.master().numel())
+        checkpoint.weights[name].check(region_of(parameter))
         yield functools.partial(_read_parameter, parameter, checkpoint.weights[name])
     for name, buffer in training.buffers.items():
         if name in own_buffers:
@@ -90,9 +93,12 @@ def _resized_buffers(
 def run_load_hooks(training: TrainingState) -> None:
     """If a module has its own loading code, let the model load its own state dict. That code sees it gathered."""
     module, sharded = training.module, training.sharded
-    if any(map(has_load_hooks, module.modules())):
+    has_hooks = any(map(has_load_hooks, module.modules()))
+    if has_hooks if training.stages == 1 else any(training.job.share_json(has_hooks)):
 
         def load() -> None:
+            if not has_hooks:
+                return
             sharded.puts_off_gathers = True
             try:
                 state = module.state_dict()
@@ -105,7 +111,7 @@ def run_load_hooks(training: TrainingState) -> None:
             module.load_state_dict(state, strict=False)
 
         barrier = functools.partial(sharded.barrier, "the model's load hooks")
-        on_all_ranks(sharded.coordinator, "the checkpoint is loaded, but a module's own loading failed", load, barrier)
+        on_all_ranks(training.job, "the checkpoint is loaded, but a module's own loading failed", load, barrier)
 
 
 def call_custom_loader(training: TrainingState, checkpoint: Checkpoint, loader: Callable[..., Any]) -> None:
@@ -114,14 +120,12 @@ def call_custom_loader(training: TrainingState, checkpoint: Checkpoint, loader: 
     def call() -> None:
         source = {name: stored.read() for name, stored in checkpoint.weights.items()}
         source |= {name: source[target] for name, target in checkpoint.ties.items()}
-        source |= checkpoint.record("extra_state", 0) or {}
+        source |= extra_state_of(checkpoint)
         with GatheredParameters(training.module.parameters()), torch.no_grad():
             loader(src=source, dst=training.module)
         training.sharded.adopt_edits()
 
-    on_all_ranks(
-        training.sharded.coordinator, "custom_load_fn failed", call, lambda: training.sharded.barrier("custom_load_fn")
-    )
+    on_all_ranks(training.job, "custom_load_fn failed", call, lambda: training.sharded.barrier("custom_load_fn"))
 
 
 def _require_same_model(
@@ -130,10 +134,11 @@ def _require_same_model(
     names: dict[ShardedParameter, str],
     extras: dict[str, Any],
     resized: Collection[str],
+    in_job: Collection[str],
     *,
     strict: bool,
 ) -> None:
-    here = {name: (parameter.shape, parameter.master().dtype) for name, parameter in training.parameters.items()}
+    here = {name: (region_of(each).shape, each.master().dtype) for name, each in training.parameters.items()}
     here |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in training.buffers.items()}
     stored = checkpoint.weights | {name: checkpoint.weights[target] for name, target in checkpoint.ties.items()}
     misfits = [
@@ -158,7 +163,7 @@ def _require_same_model(
     ]
     differences = {
         "it lacks": [name for name in (*here, *training.extras) if name not in present],
-        "the model lacks": [name for name in (*stored, *extras) if name not in here and name not in training.extras],
+        "the model lacks": [name for name in (*stored, *extras) if name not in in_job],
         "the model ties, and it does not,": untied,
     }
     report = "; ".join(f"{what} {some_of(which)}" for what, which in differences.items() if which)
@@ -174,7 +179,7 @@ def _kind(dtype: torch.dtype) -> object:
 
 
 def _read_parameter(parameter: ShardedParameter, stored: StoredTensor) -> None:
-    stored.read_into(parameter.master(), parameter.state_cut().own.start)
+    stored.read_into(parameter.master(), region_of(parameter))
     parameter.copy_master_to_weights()
 
 
@@ -183,6 +188,6 @@ def _restore_precision(parameter: ShardedParameter, stored: StoredTensor) -> Non
     master, compute = parameter.master(), parameter.spec.storage.dtypes.compute
     if master.dtype != compute:
         saved = torch.empty_like(master)
-        stored.read_into(saved, parameter.state_cut().own.start)
+        stored.read_into(saved, region_of(parameter))
         adopt_edits(saved, master.to(compute))
         evict(master.copy_(saved))

@@ -37,9 +37,7 @@ def plan_optimizer(
     if state:
         _require_same_optimizer(training, stored)
         if extras := checkpoint.record("optimizer_extras", rank):
-            if checkpoint.ranks not in (1, training.sharded.coordinator.size) and not checkpoint.is_uniform(
-                "optimizer_extras"
-            ):
+            if not training.is_arranged_like(checkpoint) and not checkpoint.is_uniform("optimizer_extras"):
                 raise CheckpointError(f"the optimizer keeps state of its own that differs by rank; {_FRESH}")
             yield functools.partial(training.write_extras, extras)
         yield from _plan_state(training, checkpoint, stored, rank)
@@ -52,6 +50,11 @@ def plan_optimizer(
         wanted = [key for key in saved if (with_rates if key in _RATES else state) and key not in {*_HINTS, *_VARIANTS}]
         yield functools.partial(_set_options, training.optimizer, place, {key: saved[key] for key in wanted})
     if schedule is not None:
+        if stored.joins_unlike_stages and ("base_lrs" in schedule["state"] or not checkpoint.is_uniform("scheduler")):
+            raise CheckpointError(
+                "its pipeline stages had different parameter groups, so their schedules fit only those stages; "
+                "to start the schedule anew, pass load_lr_scheduler_states=False"
+            )
         _require_same_schedule(training, schedule, sources)
         yield functools.partial(training.scheduler.load_state_dict, schedule["state"])
     elif scheduler and hasattr(training.scheduler, "state_dict"):
@@ -139,7 +142,7 @@ def _plan_state(
             state = _cut(unsharded[name], weight.shape, held) if name in unsharded else stored.state_of(name)
             for key, value in state.items():
                 if isinstance(value, StoredTensor):
-                    value.check(held.start, count)
+                    value.check(held.region)
                 elif _is_array(value) and name not in unsharded and count < weight.numel and not replicates:
                     raise CheckpointError(f"the optimizer's {key!r} of {name} cannot be cut into shards; {_FRESH}")
         # The fused step would take moments that are absent for zeros, and quantised ones at face value.
@@ -160,7 +163,7 @@ def _is_array(value: Any) -> bool:
 def _cut(state: Mapping[str, Any], shape: tuple[int, ...], held: Held) -> dict[str, Any]:
     """For a parameter that was not sharded when it was saved, and may be now."""
     return {
-        key: value.flatten()[held.start : held.start + held.count].view(held.shape).clone()
+        key: value.flatten()[held.region.start : held.region.stop].view(held.shape).clone()
         if isinstance(value, torch.Tensor) and value.shape == shape and key not in SCALAR_STATE
         else value
         for key, value in state.items()
@@ -178,7 +181,7 @@ def _restore(
         if isinstance(value, StoredTensor):
             dtype = training.moments or (held.dtype if value.dtype == saved_master else value.dtype)
             state[key] = held.store.zeros(held.count, dtype).view(held.shape)
-            value.read_into(state[key], held.start)
+            value.read_into(state[key], held.region)
             evict(state[key])
         elif isinstance(value, torch.Tensor) and (value.dim() or on_device or key not in SCALAR_STATE):
             state[key] = held.store.take_in(value)

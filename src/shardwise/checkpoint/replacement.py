@@ -27,7 +27,7 @@ def again_if_replaced(load: Load[P, T]) -> Load[P, T]:
     def attempt(
         training: TrainingState, root: str | os.PathLike[str], tag: str | None, /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        coordinator = training.sharded.coordinator
+        coordinator = training.job
 
         def look() -> list[str | bytes]:
             return _published(Path(root), tag) if coordinator.rank == 0 else []

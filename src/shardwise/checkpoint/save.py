@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import importlib.metadata
+import json
 import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -16,14 +17,15 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint import folder
-from shardwise.checkpoint.collective import on_all_ranks
+from shardwise.checkpoint.collective import on_all_ranks, share_bytes
 from shardwise.checkpoint.encoding import dtype_name
-from shardwise.checkpoint.manifest import FileEntry, Manifest, OptimizerEntry, PieceEntry, TensorEntry
+from shardwise.checkpoint.manifest import FILE_KINDS, FileEntry, Manifest, OptimizerEntry, file_kind, file_name
+from shardwise.checkpoint.reports import enter_reports, make_report
 from shardwise.checkpoint.scratch import new_id, scratch_path
 from shardwise.checkpoint.snapshot import Snapshot
 from shardwise.checkpoint.tensor_files import write_tensors
 from shardwise.checkpoint.training_state import TrainingState
-from shardwise.distributed.coordinator import Coordinator, describe_by_rank
+from shardwise.distributed.coordinator import Coordinator, describe_by_rank, digest
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.startup import local_rank
 from shardwise.errors import CheckpointError, RankMismatchError
@@ -68,7 +70,7 @@ class Saver:
     ) -> None:
         """All ranks must be past a barrier."""
         self.wait()
-        coordinator, failure = training.sharded.coordinator, f"nothing was saved to {root}"
+        coordinator, failure = training.job, f"nothing was saved to {root}"
 
         def introduce() -> list[Any]:
             if not os.fspath(root):
@@ -76,29 +78,30 @@ class Saver:
             if not isinstance(client_state, Mapping | None):
                 raise CheckpointError(f"client_state must be a dict, not a {type(client_state).__name__}")
             folder.require_plain_tag(tag, "tag")
-            # The manifest has rank 0's groups, and each rank's options are stored in its own order.
-            groups = [min((member.name for member in group), default="") for group in training.groups]
-            call = f"tag {tag!r} with {options} and optimizer groups from {groups}"
-            return [call, tag, new_id(), coordinator.rank - local_rank()]
+            call = f"tag {tag!r} with {options}{' and no optimizer' * (training.optimizer is None)}"
+            return [call, tag, str(training.group_order()), new_id(), coordinator.rank - local_rank()]
 
-        calls, tags, ids, nodes = zip(*on_all_ranks(coordinator, failure, introduce), strict=True)
-        if len(set(calls)) > 1:
-            differing = tags if len(set(tags)) > 1 else calls
+        calls, tags, orders, ids, nodes = zip(*on_all_ranks(coordinator, failure, introduce), strict=True)
+        # The manifest has one order of groups for a stage, and each rank's options are stored in its own order.
+        stage_size = coordinator.size // training.stages
+        if len(set(calls)) > 1 or any(order != orders[rank - rank % stage_size] for rank, order in enumerate(orders)):
+            described = [f"{call} and optimizer groups from {order}" for call, order in zip(calls, orders, strict=True)]
+            differing = tags if len(set(tags)) > 1 else described
             raise RankMismatchError(f"all ranks must save alike, but {describe_by_rank(differing, 'saving')}")
         here = nodes[coordinator.rank]
         neighbours = {rank for rank, node in enumerate(nodes) if node == here or not options.node_local}
         snapshot = Snapshot(training, neighbours)
 
-        def collect() -> dict[str, str]:
+        def collect() -> list[Any]:
             digests = snapshot.encode_records({**records, "client_state": dict(client_state or {}) or None})
             training.sharded.adopt_edits()
             snapshot.add_parameters(exclude_frozen=options.exclude_frozen, with_gradients=with_gradients)
             snapshot.add_buffers()
-            return digests
+            return [digests, digest([coordinator.rank // stage_size, snapshot.outline()])]
 
-        digests = on_all_ranks(
-            coordinator, failure, collect, functools.partial(training.sharded.barrier, "save_checkpoint")
-        )
+        barrier = functools.partial(training.sharded.barrier, "save_checkpoint")
+        digests, outlines = zip(*on_all_ranks(coordinator, failure, collect, barrier), strict=True)
+        firsts: dict[int, int] = {}
         manifest = Manifest(
             id=ids[0],
             saved_at="",
@@ -106,13 +109,16 @@ class Saver:
             ranks=coordinator.size,
             stage=stage,
             step=step,
-            weights=snapshot.weights,
-            ties=snapshot.ties,
-            excluded=snapshot.excluded,
+            pipeline_stages=training.stages,
+            disks=[firsts.setdefault(node, rank) for rank, node in enumerate(nodes)] if options.node_local else [],
+            weights={},
+            ties={},
+            excluded=[],
             optimizer=_optimizer_entry(training),
-            records=snapshot.add_records(digests),
+            records=snapshot.add_records(list(digests)),
         )
-        job = _Job(Path(root).absolute(), tag, options, manifest, snapshot, neighbours)
+        outline = snapshot.outline() if outlines.index(outlines[coordinator.rank]) == coordinator.rank else None
+        job = _Job(Path(root).absolute(), tag, options, manifest, snapshot, outline, neighbours)
         if not options.background:
             job.run(coordinator)
             return
@@ -145,15 +151,20 @@ class _Job:
     options: SaveOptions
     manifest: Manifest
     snapshot: Snapshot
+    outline: dict[str, Any] | None
     neighbours: set[int]
 
     def run(self, coordinator: Coordinator) -> None:
         root, tag, save_id = self.root, self.tag, self.manifest.id
         leads = coordinator.rank == min(self.neighbours)
-        waits, retired = False, set[str]()
+        waits, retired, report = False, set[str](), b""
 
         def step(action: Callable[[], Any], *, here: bool = True, outcome: str = "was not saved") -> list[Any]:
             return on_all_ranks(coordinator, f"{root / tag} {outcome}", action if here else lambda: None)
+
+        def write() -> None:
+            nonlocal report
+            report = self._write(coordinator.rank)
 
         def place() -> None:
             nonlocal waits
@@ -176,11 +187,13 @@ class _Job:
         with contextlib.ExitStack() as stack:
             try:
                 step(lambda: stack.enter_context(folder.staging(root, save_id)), here=leads)
-                reports = step(functools.partial(self._write, coordinator.rank))
+                step(write)
+                reports = share_bytes(coordinator, report)
                 step(place, here=leads)
             except CheckpointError:
                 if leads:
-                    folder.withdraw(root, tag, self.manifest)
+                    names = [file_name(save_id, rank, kind) for rank in self.neighbours for kind in FILE_KINDS]
+                    folder.withdraw(root, tag, save_id, names)
                 # After any other error, only the leader knows that it is not publishing these files.
                 shutil.rmtree(scratch_path(root, save_id), ignore_errors=True)
                 raise
@@ -188,62 +201,37 @@ class _Job:
             latest = step(commit, here=coordinator.rank == 0, outcome="was written, but not published")[0]
             step(functools.partial(finish, latest), here=leads, outcome="was published, but not on every machine")
 
-    def _write(self, rank: int) -> dict[str, Any]:
+    def _write(self, rank: int) -> bytes:
         staged = scratch_path(self.root, self.manifest.id)
         staged.mkdir(parents=True, exist_ok=True)  # if the disk is not shared after all, `_place` says so
         shares, self.snapshot.shares = self.snapshot.shares, []
-        files, pieces = {}, []
-        for kind in ("weights", "training"):
-            members = [share for share in shares if share.pending.key.startswith("weights/") == (kind == "weights")]
-            if not members:
-                continue
-            name = f"{self.manifest.id}-rank{rank:05}-{kind}.safetensors"
-            try:
-                written = write_tensors(staged / name, [share.pending for share in members])
-            except OSError as error:
-                raise CheckpointError(f"{name} cannot be written: {error.strerror or error}") from error
-            files[name] = [written.size, written.header_crc32]
-            for share in members:
-                key, stop = share.pending.key, share.start + share.pending.shape[0]
-                pieces.append(
-                    [
-                        key,
-                        share.whole_shape,
-                        dtype_name(share.pending.dtype),
-                        name,
-                        share.start,
-                        stop,
-                        written.crc32[key],
-                    ]
-                )
+        pieces = [(share.pending.key, share.pending.dtype, share.region) for share in shares]
+        # Each rank has records of its own, which would swell the manifest. Their file describes them.
+        records = {key: [dtype_name(dtype), part.shape] for key, dtype, part in pieces if key.startswith("records/")}
+        files = {}
+        for kind in FILE_KINDS:
+            if members := [share.pending for share in shares if file_kind(share.pending.key) == kind]:
+                name = file_name(self.manifest.id, rank, kind)
+                metadata = {"records": json.dumps(records, separators=(",", ":"))} if kind == "training" else {}
+                try:
+                    written = write_tensors(staged / name, members, metadata, checksummed=True)
+                except OSError as error:
+                    raise CheckpointError(f"{name} cannot be written: {error.strerror or error}") from error
+                files[kind] = FileEntry(written.size, written.header_crc32, written.checksums_crc32)
         now = datetime.now(timezone.utc).isoformat(timespec="microseconds")
-        return {"files": files, "pieces": pieces, "state": self.snapshot.state, "time": now}
+        listed = [piece for piece in pieces if piece[0] not in records]
+        return make_report(files, listed, self.snapshot.state, self.outline, now)
 
-    def _place(self, reports: list[dict[str, Any]]) -> bool:
+    def _place(self, reports: Iterable[bytes]) -> bool:
         manifest, staged = self.manifest, scratch_path(self.root, self.manifest.id)
-        manifest.saved_at = reports[0]["time"]
-        for rank, report in enumerate(reports):
-            arrivals = (folder.has_arrived(staged / name, size) for name, (size, _) in report["files"].items())
-            if rank in self.neighbours and not all(arrivals):
+        enter_reports(manifest, reports)
+        for rank in sorted(self.neighbours):
+            if not all(folder.has_arrived(staged / name, size) for name, size in manifest.sizes([rank]).items()):
                 raise CheckpointError(
                     f"the files of rank {rank} did not arrive there; give all ranks the same folder, "
                     "or set checkpoint.use_node_local_storage if each machine has a disk of its own"
                 )
-            for name, (size, header_crc32) in report["files"].items():
-                manifest.files[name] = FileEntry(size=size, header_crc32=header_crc32)
-            for key, shape, dtype, name, start, stop, crc32 in report["pieces"]:
-                entry = manifest.tensors.setdefault(key, TensorEntry(shape=shape, dtype=dtype, pieces=[]))
-                if (entry.shape, entry.dtype) != (shape, dtype):
-                    raise CheckpointError(f"ranks differ in the shape or dtype of {key}")
-                entry.pieces.append(PieceEntry(file=name, start=start, stop=stop, crc32=crc32))
-            if manifest.optimizer:
-                manifest.optimizer.state = report["state"] | manifest.optimizer.state
-        for key, entry in manifest.tensors.items():
-            _require_complete(key, entry)
-        for contradiction in manifest.contradictions():
-            raise CheckpointError(contradiction)
-        names = [name for rank in self.neighbours for name in reports[rank]["files"]]
-        waits = folder.place(self.root, self.tag, manifest, names)
+        waits = folder.place(self.root, self.tag, manifest, manifest.sizes(self.neighbours))
         if len(self.neighbours) < manifest.ranks:
             folder.require_no_rival(self.root, self.tag, manifest.id)
         return waits
@@ -257,20 +245,10 @@ class _Job:
             logger.warning("older checkpoints in %s could not be removed: %s", self.root, error)
 
 
-def _require_complete(key: str, entry: TensorEntry) -> None:
-    """Better to fail now than when the checkpoint is needed."""
-    reached = 0
-    for piece in sorted(entry.pieces, key=lambda piece: piece.start):
-        reached = max(reached, piece.stop) if piece.start <= reached else reached
-    if reached != torch.Size(entry.shape).numel():
-        raise CheckpointError(f"only some of the ranks that share {key} have their part of it")
-
-
 def _optimizer_entry(training: TrainingState) -> OptimizerEntry | None:
     if training.optimizer is None:
         return None
-    groups = [[member.name for member in group] for group in training.groups]
-    return OptimizerEntry(classes=training.optimizer_classes(), groups=groups, state={})
+    return OptimizerEntry(classes=training.optimizer_classes(), groups=[[] for _ in range(training.stages)], state={})
 
 
 def _version() -> str:

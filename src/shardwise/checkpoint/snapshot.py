@@ -6,17 +6,17 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from shardwise.checkpoint.encoding import Encoder, bytes_as_tensor
-from shardwise.checkpoint.manifest import gradient_key, record_key, state_key, weight_key
-from shardwise.checkpoint.native import PER_ELEMENT
+from shardwise.checkpoint.manifest import PER_ELEMENT, WeightKind, gradient_key, record_key, state_key, weight_key
 from shardwise.checkpoint.random_state import generators
+from shardwise.checkpoint.regions import Region
 from shardwise.checkpoint.tensor_files import Pending
-from shardwise.checkpoint.training_state import Held, TrainingState
-from shardwise.distributed.mesh import Axis
+from shardwise.checkpoint.training_state import Held, TrainingState, region_of
+from shardwise.distributed.mesh import Axis, Placement
 from shardwise.errors import CheckpointError
 from shardwise.offload.disk import evict
 from shardwise.optim.state import SCALAR_STATE
@@ -24,14 +24,15 @@ from shardwise.sharding.parameter import ShardedParameter
 
 logger = logging.getLogger(__name__)
 
+_Burden = dict[tuple[int, ...], Counter[int]]
+"""For each set of replicas, the elements that each writes."""
+
 
 @dataclass(frozen=True)
 class Share:
-    """A flat run of a tensor's elements."""
-
     pending: Pending
-    whole_shape: tuple[int, ...]
-    start: int
+    """Flat."""
+    region: Region
 
 
 class Snapshot:
@@ -40,17 +41,18 @@ class Snapshot:
     def __init__(self, training: TrainingState, neighbours: Collection[int]) -> None:
         """`neighbours` are the ranks that write to the same disk as this one."""
         self._training_state = training
-        self._rank = training.sharded.coordinator.rank
+        self._rank = training.job.rank
         self._neighbours = neighbours
         self._records: dict[str, tuple[bytes, list[torch.Tensor]]] = {}
+        self._replicas: dict[Placement, tuple[int, ...]] = {}
         self.shares: list[Share] = []
-        self.weights: dict[str, Literal["trained", "frozen", "buffer"]] = {}
+        self.weights: dict[str, WeightKind] = {}
         self.ties: dict[str, str] = {}
         self.excluded: list[str] = []
         self.state: dict[str, dict[str, Any]] = {}
 
     def add_parameters(self, *, exclude_frozen: bool, with_gradients: Collection[str]) -> None:
-        training, burden = self._training_state, Counter[object]()
+        training, burden = self._training_state, _Burden()
         for name, parameter in training.parameters.items():
             if exclude_frozen and not parameter.trainable and not parameter.tensor.requires_grad:
                 self.excluded.append(name)
@@ -63,7 +65,7 @@ class Snapshot:
                     if name in with_gradients:
                         self._add_part(gradient_key(name), parameter, parameter.gradient())
                     if (held := training.held.get(parameter)) and held.count:
-                        self._add_optimizer_state(name, held, parameter.shape)
+                        self._add_optimizer_state(name, held)
 
     def add_buffers(self) -> None:
         first_names: dict[int, str] = {}
@@ -72,8 +74,13 @@ class Snapshot:
                 self.ties[name] = first_names[id(buffer)]
                 continue
             self.weights[name] = "buffer"
-            if self._rank == 0:
+            if self._training_state.sharded.coordinator.rank == 0:
                 self._add_whole(weight_key(name), buffer)
+
+    def outline(self) -> dict[str, Any]:
+        """The names that this rank knows. They differ by pipeline stage, and where each rank has its own experts."""
+        groups = [[member.name for member in group] for group in self._training_state.groups]
+        return {"weights": self.weights, "ties": self.ties, "excluded": self.excluded, "groups": groups}
 
     def encode_records(self, records: Mapping[str, Any]) -> dict[str, str]:
         """Returns a digest of each, from which ranks learn whose values are the same."""
@@ -127,21 +134,21 @@ class Snapshot:
             evict(source)
             self.shares[number] = replace(share, pending=replace(share.pending, fetch=kept.detach))
 
-    def _is_writer(self, parameter: ShardedParameter, burden: Counter[object]) -> bool:
+    def _is_writer(self, parameter: ShardedParameter, burden: _Burden) -> bool:
         """Replicas hold the same, and take turns by size. Each comes to the same answer."""
-        replicas = next(
-            replicas for replicas in parameter.buffer.placement.groups(Axis.REPLICATE) if self._rank in replicas
-        )
-        writer = min((rank for rank in replicas if rank in self._neighbours), key=lambda rank: burden[replicas, rank])
-        burden[replicas, writer] += parameter.master().numel()
+        if (placement := parameter.buffer.placement) not in self._replicas:
+            self._replicas[placement] = next(ranks for ranks in placement.groups(Axis.REPLICATE) if self._rank in ranks)
+        load = burden.setdefault(replicas := self._replicas[placement], Counter())
+        writer = min((rank for rank in replicas if rank in self._neighbours), key=load.__getitem__)
+        load[writer] += parameter.master().numel()
         return writer == self._rank
 
-    def _add_optimizer_state(self, name: str, held: Held, shape: tuple[int, ...]) -> None:
-        count, entries = held.count, {}
+    def _add_optimizer_state(self, name: str, held: Held) -> None:
+        count, shape, entries = held.count, held.region.shape, {}
         for key, value in self._training_state.read_state(held).items():
             if isinstance(value, torch.Tensor) and value.shape == held.shape and key not in SCALAR_STATE:
                 entries[key] = PER_ELEMENT
-                self.shares.append(Share(_flat(state_key(name, key), value), shape, held.start))
+                self.shares.append(Share(_flat(state_key(name, key), value), held.region))
                 continue
             encoder = Encoder()
             entries[key] = encoder.encode(value)
@@ -157,11 +164,13 @@ class Snapshot:
 
     def _add_part(self, key: str, parameter: ShardedParameter, part: torch.Tensor | None) -> None:
         assert part is not None
-        if part.numel() or not math.prod(parameter.shape):
-            self.shares.append(Share(_flat(key, part), parameter.shape, parameter.state_cut().own.start))
+        if not math.prod((region := region_of(parameter)).shape):
+            self._add_whole(key, part.view(region.shape))
+        elif part.numel():
+            self.shares.append(Share(_flat(key, part), region))
 
     def _add_whole(self, key: str, tensor: torch.Tensor) -> None:
-        self.shares.append(Share(_flat(key, tensor), tuple(tensor.shape), 0))
+        self.shares.append(Share(_flat(key, tensor), Region.whole(tuple(tensor.shape))))
 
 
 def _flat(key: str, tensor: torch.Tensor) -> Pending:

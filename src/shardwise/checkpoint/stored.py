@@ -8,13 +8,14 @@ from typing import Any, Protocol
 
 import torch
 
+from shardwise.checkpoint.regions import Box, Overlap, Region, span
 from shardwise.errors import CheckpointError
 
 _CONVERTED_AT_ONCE = 1 << 20
 
 
 class Piece(Protocol):
-    """A run of a tensor's elements, in row-major order."""
+    """A run of a box's elements, in row-major order."""
 
     start: int
     stop: int
@@ -22,10 +23,24 @@ class Piece(Protocol):
     def absence(self) -> CheckpointError | None:
         """Why it cannot be had on this machine, if so."""
 
-    def check(self) -> None: ...
+    def check(self) -> None:
+        """Raises if it is absent or damaged."""
 
     def read_into(self, target: torch.Tensor, first: int) -> None:
         """Fill a dense CPU tensor of the stored dtype, from this piece's element `first` on."""
+
+
+class Pieces(Protocol):
+    """Those of one box. They may overlap, where several machines or pipeline stages each keep a copy."""
+
+    def __iter__(self) -> Iterator[Piece]: ...
+
+    def at(self, element: int) -> Iterator[Piece]: ...
+
+
+class ListedPieces(list[Piece]):
+    def at(self, element: int) -> Iterator[Piece]:
+        return (piece for piece in self if piece.start <= element < piece.stop)
 
 
 @dataclass(frozen=True)
@@ -33,21 +48,61 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    pieces: Sequence[Piece]
-    """They may overlap, where several machines each keep a copy."""
+    boxes: Mapping[Box | None, Pieces]
+    """None stands for the whole tensor."""
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def check(self, start: int = 0, count: int | None = None) -> None:
-        for piece, _, _ in self._cover(start, self.numel if count is None else start + count):
+    def locate(self, region: Region | None = None) -> Iterator[Piece]:
+        """The pieces that `read_into` reads from."""
+        for pieces, overlap in self._overlaps(region):
+            stop = overlap.in_box + span(overlap.shape, overlap.box_strides)
+            yield from (piece for piece, _, _ in self._cover(pieces, overlap.in_box, stop))
+
+    def check(self, region: Region | None = None) -> None:
+        for piece in self.locate(region):
             piece.check()
 
-    def read_into(self, target: torch.Tensor, start: int = 0) -> None:
-        """Fill a contiguous tensor, of any dtype and device, with the elements from `start` on."""
+    def read_into(self, target: torch.Tensor, region: Region | None = None) -> None:
+        """Fill a contiguous tensor, of any dtype and device, with a region. The default is the whole tensor."""
         flat = target.detach().view(-1)
-        for piece, first, stop in self._cover(start, start + flat.numel()):
+        for pieces, overlap in self._overlaps(region):
+            block = flat.as_strided(overlap.shape, overlap.region_strides, flat.storage_offset() + overlap.in_region)
+            self._read_block(pieces, block, overlap.in_box, overlap.box_strides)
+
+    def read(self) -> torch.Tensor:
+        self.check()  # before the allocation, which a wrong shape could make huge
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read_into(whole)
+        return whole
+
+    def _overlaps(self, region: Region | None) -> Iterator[tuple[Pieces, Overlap]]:
+        region = region or Region.whole(self.shape)
+        if region.shape != self.shape:
+            raise CheckpointError(f"{self.name} is {list(self.shape)} there and {list(region.shape)} here")
+        if region.box not in self.boxes:
+            yield from ((pieces, overlap) for box, pieces in self.boxes.items() for overlap in region.overlaps(box))
+        elif count := region.stop - region.start:
+            yield self.boxes[region.box], Overlap((count,), 0, (1,), region.start, (1,))
+
+    def _read_block(self, pieces: Pieces, block: torch.Tensor, first: int, strides: tuple[int, ...]) -> None:
+        """What lies between a block's rows is read too, which is much faster than a read for each row."""
+        covered = span(tuple(block.shape), strides)
+        if covered == block.numel() and block.is_contiguous():
+            self._read_run(pieces, block.view(-1), first)
+        elif covered <= _CONVERTED_AT_ONCE:
+            self._read_run(pieces, run := torch.empty(covered, dtype=self.dtype, device="cpu"), first)
+            block.copy_(run.as_strided(block.shape, strides))
+        else:
+            dim = next(dim for dim, size in enumerate(block.shape) if size > 1)
+            lower, upper = block.chunk(2, dim)
+            self._read_block(pieces, lower, first, strides)
+            self._read_block(pieces, upper, first + lower.shape[dim] * strides[dim], strides)
+
+    def _read_run(self, pieces: Pieces, flat: torch.Tensor, start: int) -> None:
+        for piece, first, stop in self._cover(pieces, start, start + flat.numel()):
             piece.check()
             part, offset = flat[first - start : stop - start], first - piece.start
             if part.dtype == self.dtype and part.device.type == "cpu":
@@ -59,20 +114,12 @@ class StoredTensor:
                 chunk.copy_(stored)
                 offset += chunk.numel()
 
-    def read(self) -> torch.Tensor:
-        self.check()  # before the allocation, which a wrong shape could make huge
-        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        self.read_into(whole)
-        return whole
-
-    def _cover(self, start: int, stop: int) -> Iterator[tuple[Piece, int, int]]:
+    def _cover(self, pieces: Pieces, start: int, stop: int) -> Iterator[tuple[Piece, int, int]]:
         while start < stop:
-            holders = [piece for piece in self.pieces if piece.start <= start < piece.stop]
+            holders = list(pieces.at(start))
             if not holders:
                 raise CheckpointError(f"the checkpoint lacks element {start} of {self.name}")
-            piece = next((piece for piece in holders if not piece.absence()), holders[0])
-            if absence := piece.absence():
-                raise absence
+            piece = next((piece for piece in holders if len(holders) == 1 or not piece.absence()), holders[0])
             yield piece, start, min(piece.stop, stop)
             start = piece.stop
 
@@ -91,6 +138,8 @@ class StoredOptimizer(Protocol):
     """Its class and that one's bases, if they are known."""
     groups: Sequence[Sequence[str]]
     options: Sequence[Mapping[str, Any]]
+    joins_unlike_stages: bool
+    """Its groups are put together from pipeline stages that had different ones."""
 
     def state_of(self, name: str) -> dict[str, Any]:
         """What has one value per element of the parameter is a `StoredTensor`. The rest is read already."""
@@ -102,10 +151,12 @@ class Checkpoint(Protocol):
     writer: str
     saved_at: str | None
     ranks: int
+    stage_leaders: Sequence[int]
+    """The first rank of each pipeline stage."""
     stage: int | None
     step: int | None
     weights: dict[str, StoredTensor]
-    """Parameters, trained ones as their masters, and rank 0's buffers."""
+    """Parameters, trained ones as their masters, and the buffers of each stage's first rank."""
     kinds: Mapping[str, str]
     """Each of `weights` is "trained", "frozen" or "buffer"."""
     ties: dict[str, str]
@@ -132,6 +183,12 @@ class Checkpoint(Protocol):
 
     def check_file(self, path: Path, *, contents: bool = True) -> None:
         """Without `contents`, only what can be told without reading it through."""
+
+
+def extra_state_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """That of all pipeline stages."""
+    records = (checkpoint.record("extra_state", rank) or {} for rank in checkpoint.stage_leaders)
+    return {key: value for record in records for key, value in record.items()}
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -4,8 +4,9 @@ import ctypes
 import json
 import math
 import os
+import struct
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +33,7 @@ _CODES = {
     torch.uint16: "U16",
     torch.uint8: "U8",
 }
+_CHECKSUMS = "crc32"
 _CHUNK_BYTES = 1 << 20  # stays in cache between the checksum and the copy
 
 
@@ -53,7 +55,7 @@ class Pending:
 class Written:
     size: int
     header_crc32: int
-    crc32: dict[str, int]
+    checksums_crc32: int
 
 
 def has_safetensors_code(dtype: torch.dtype) -> bool:
@@ -69,18 +71,26 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def write_tensors(path: Path, tensors: Iterable[Pending]) -> Written:
-    """The file is on the disk when this returns. A dtype that the format lacks is written as bytes."""
+def write_tensors(
+    path: Path, tensors: Iterable[Pending], metadata: Mapping[str, str] | None = None, *, checksummed: bool = False
+) -> Written:
+    """The file is on the disk when this returns. A dtype that the format lacks is written as bytes.
+
+    If `checksummed`, a last tensor holds the checksums of the others.
+    """
     ordered = sorted(tensors, key=lambda pending: -pending.dtype.itemsize)  # which aligns every tensor
-    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    table: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for pending in ordered:
         code, shape = (_CODES[pending.dtype], pending.shape) if pending.dtype in _CODES else ("U8", (pending.nbytes,))
         table[pending.key] = {"dtype": code, "shape": shape, "data_offsets": [end, end + pending.nbytes]}
         end += pending.nbytes
+    if checksummed:
+        table[_CHECKSUMS] = {"dtype": "U8", "shape": [4 * len(ordered)], "data_offsets": [end, end + 4 * len(ordered)]}
+        end += 4 * len(ordered)
     header = json.dumps(table, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    checksums = {}
+    checksums = bytearray()
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for pending in ordered:
@@ -90,18 +100,20 @@ def write_tensors(path: Path, tensors: Iterable[Pending]) -> Written:
             for start in range(0, len(memory), _CHUNK_BYTES):
                 checksum = zlib.crc32(memory[start : start + _CHUNK_BYTES], checksum)
                 file.write(memory[start : start + _CHUNK_BYTES])
-            checksums[pending.key] = checksum
+            checksums += checksum.to_bytes(4, "little")
             evict(source)
             del memory, tensor, source  # before the next is fetched
+        if checksummed:
+            file.write(checksums)
         file.flush()
         os.fsync(file.fileno())
-    return Written(8 + len(header) + end, zlib.crc32(header), checksums)
+    return Written(8 + len(header) + end, zlib.crc32(header), zlib.crc32(checksums))
 
 
 class TensorFile:
     """Reads and never maps, so that memory stays flat and a file that shrinks gives an error, not a crash."""
 
-    def __init__(self, path: Path, size: int, header_crc32: int) -> None:
+    def __init__(self, path: Path, size: int, header_crc32: int, checksums_crc32: int | None = None) -> None:
         self.path = path
         if (found := path.stat().st_size) != size:
             raise self.damaged(f"it has {found} bytes, not {size}")
@@ -111,13 +123,21 @@ class TensorFile:
         if zlib.crc32(header) != header_crc32:
             raise self.damaged("its header does not match its checksum")
         self._data_start = 8 + length
-        self._table = json.loads(header)
+        table = json.loads(header)
+        self.metadata: Mapping[str, str] = table.pop("__metadata__", {})
+        self._offsets: dict[str, list[int]] = {key: entry["data_offsets"] for key, entry in table.items()}
+        self._checksums = {} if checksums_crc32 is None else self._read_checksums(checksums_crc32)
 
     def damaged(self, how: str) -> CheckpointError:
         return CheckpointError(f"{self.path} is damaged: {how}")
 
-    def check(self, key: str, nbytes: int, crc32: int) -> None:
-        start, stop = self._table.get(key, {}).get("data_offsets", (0, -1))
+    def check_all(self) -> None:
+        for key, (start, stop) in self._offsets.items():
+            self.check(key, stop - start)
+
+    def check(self, key: str, nbytes: int, crc32: int | None = None) -> None:
+        """Against the file's own checksum, unless one is given."""
+        start, stop = self._offsets.get(key, (0, -1))
         if stop - start != nbytes:
             raise self.damaged(f"it does not hold the {nbytes} bytes of {key} that the manifest lists")
         chunk, checksum = memoryview(bytearray(min(nbytes, _CHUNK_BYTES))), 0
@@ -125,12 +145,21 @@ class TensorFile:
             file.seek(self._data_start + start)
             for done in range(0, nbytes, _CHUNK_BYTES):
                 checksum = zlib.crc32(chunk[: file.readinto(chunk[: nbytes - done])], checksum)
-        if checksum != crc32:
+        if checksum != (self._checksums[key] if crc32 is None else crc32):
             raise self.damaged(f"{key} does not match its checksum")
 
     def read_into(self, target: torch.Tensor, key: str, first: int) -> None:
         """Fill a dense CPU tensor of the stored dtype, from element `first` on."""
         with self.path.open("rb") as file:
-            file.seek(self._data_start + self._table[key]["data_offsets"][0] + first * target.element_size())
+            file.seek(self._data_start + self._offsets[key][0] + first * target.element_size())
             if file.readinto(memory_of(target)) != target.nbytes:
                 raise self.damaged(f"it ends inside {key}")
+
+    def _read_checksums(self, crc32: int) -> dict[str, int]:
+        start, _ = self._offsets.pop(_CHECKSUMS, (0, 0))
+        with self.path.open("rb") as file:
+            file.seek(self._data_start + start)
+            content = file.read(4 * len(self._offsets))
+        if zlib.crc32(content) != crc32:
+            raise self.damaged("its table of checksums does not match its own checksum")
+        return dict(zip(self._offsets, struct.unpack(f"<{len(self._offsets)}I", content), strict=True))

@@ -8,11 +8,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.checkpoint.stored import Member
+from shardwise.checkpoint.regions import Box, Region
+from shardwise.checkpoint.stored import Checkpoint, Member
 from shardwise.errors import CheckpointError
 from shardwise.offload.stores import Store
 from shardwise.optim.shards import OptimizerShards
 from shardwise.optim.state import StateLayout, share_outlines, state_dict_as_stored
+from shardwise.sharding.boxes import Boxes
+from shardwise.sharding.cut import BoxedCut
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 from shardwise.torch_internals import COMPILED_PREFIX
@@ -21,6 +24,26 @@ from shardwise.torch_internals import COMPILED_PREFIX
 def plain_name(key: str) -> str:
     """Compiling a module must not change what its tensors are called."""
     return key.replace(COMPILED_PREFIX, "")
+
+
+def region_of(parameter: ShardedParameter) -> Region:
+    """Where this rank's masters lie in the tensor that a checkpoint holds."""
+    cut, whole = parameter.state_cut(), _script_region(parameter)
+    if isinstance(cut, BoxedCut):
+        return Region(whole.shape, cut.own_in_box.start, cut.own_in_box.stop, _own_box(cut.boxes))
+    return Region(whole.shape, cut.own.start, cut.own.stop, whole.box)
+
+
+def _script_region(parameter: ShardedParameter) -> Region:
+    """Where all of the script's tensor lies in it."""
+    division = parameter.spec.division
+    if division.boxes and division.script_holds_box and not division.stored_as:
+        return Region.whole(division.boxes.shape, _own_box(division.boxes))
+    return Region.whole(parameter.shape)
+
+
+def _own_box(boxes: Boxes) -> Box:
+    return Box(boxes.dim, tuple(part for part in boxes.ranges[boxes.own] if part))
 
 
 @dataclass(frozen=True)
@@ -36,8 +59,11 @@ class Held:
     """None if it is not sharded."""
 
     @property
-    def start(self) -> int:
-        return self.layout.start if self.layout else 0
+    def region(self) -> Region:
+        """Of the state that has one value for each element, if it holds any."""
+        if self.layout is None:
+            return Region.whole(self.shape)
+        return (region_of if self.layout.owner is None else _script_region)(self.layout.parameter)
 
     @property
     def count(self) -> int:
@@ -57,6 +83,9 @@ class TrainingState:
         """`shards` are an engine's. `moments` is set if its state has a dtype other than that of the masters."""
         self.module = module
         self.sharded = sharded
+        self.job = sharded.coordinator
+        """Of all ranks. The model's own coordinator joins only those of one pipeline stage."""
+        self.stages = self.job.size // sharded.coordinator.size
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.moments = moments
@@ -70,7 +99,7 @@ class TrainingState:
         own_buffers = set(map(id, module.buffers()))
         for key, value in module.state_dict(keep_vars=True).items():
             if parameter := self._parameter(value):
-                self.parameters[plain_name(key)] = parameter
+                self.parameters[parameter.spec.division.stored_as or plain_name(key)] = parameter
             elif (id(value) in own_buffers or isinstance(value, nn.Parameter)) and value.layout == torch.strided:
                 self.buffers[plain_name(key)] = value
             else:
@@ -80,7 +109,7 @@ class TrainingState:
             self.names.setdefault(parameter, name)
         for parameter in sharded.parameters:
             if parameter not in self.names:  # a state dict hook has dropped or replaced it
-                self.names[parameter] = name = plain_name(parameter.name)
+                self.names[parameter] = name = parameter.spec.division.stored_as or plain_name(parameter.name)
                 if name in self.buffers:
                     raise CheckpointError(f"{name} was replaced after the model was sharded; call initialize again")
                 self.parameters[name] = parameter
@@ -101,6 +130,15 @@ class TrainingState:
         layout = self._shards.layout_of(parameter) if self._shards else StateLayout(parameter)
         store = parameter.spec.storage.state_store
         self.held[parameter] = Held(parameter.tensor, layout.shape, parameter.master().dtype, store, layout)
+
+    def is_arranged_like(self, checkpoint: Checkpoint) -> bool:
+        """Each rank can go on from the records that the rank of its number saved."""
+        return (checkpoint.ranks, len(checkpoint.stage_leaders)) == (self.job.size, self.stages)
+
+    def group_order(self) -> list[str]:
+        """A name from each group, as the model has it, which is the same on all ranks of a stage."""
+        own = {name: parameter.name for parameter, name in self.names.items()}
+        return [min((own.get(m.name, m.name) for m in group), default="") for group in self.groups]
 
     def optimizer_classes(self) -> list[str]:
         return [kind.__name__ for kind in type(self.optimizer).__mro__ if kind not in (Optimizer, object)]

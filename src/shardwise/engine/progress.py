@@ -9,7 +9,7 @@ import torch
 
 from shardwise.checkpoint.load_model import Change, stored_names, warn_once
 from shardwise.checkpoint.stored import Checkpoint, StoredTensor
-from shardwise.checkpoint.training_state import TrainingState
+from shardwise.checkpoint.training_state import TrainingState, region_of
 from shardwise.engine.backward import BackwardDriver
 from shardwise.engine.data import EpochLoader
 from shardwise.optim.window import Window
@@ -80,7 +80,7 @@ def plan_updates(
         yield functools.partial(setattr, optimizer, "window", window)
         for parameter, name in stored_names(training, checkpoint).items() if factor else ():
             if parameter.trainable and (gradient := checkpoint.gradients.get(name)):
-                gradient.check(parameter.state_cut().own.start, parameter.master().numel())
+                gradient.check(region_of(parameter))
                 yield functools.partial(_read_gradient, parameter, gradient, factor * scale / saved["loss_scale"])
 
 
@@ -119,5 +119,5 @@ def _continued_window(engine: "Engine", checkpoint: Checkpoint, saved: dict[str,
 def _read_gradient(parameter: ShardedParameter, stored: StoredTensor, factor: float) -> None:
     master = parameter.master()
     wide = master.new_empty(master.numel(), dtype=torch.promote_types(master.dtype, torch.float32))
-    stored.read_into(wide, parameter.state_cut().own.start)
+    stored.read_into(wide, region_of(parameter))
     parameter.buffer.gradients.add_reduced(parameter.index, wide.mul_(factor))

@@ -33,7 +33,6 @@ class StateLayout:
         owned = (0,) if self.is_elsewhere else self.parameter.shape
         self.shape = tuple(self.parameter.master().shape) if self.owner is None else owned
         """Of this rank's part of a tensor that has one value for each element."""
-        self.start = self.cut.own.start if self.owner is None else 0
 
     def to_local(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """What this rank stores of state that is whole, sharded in any way, or already this rank's."""
