@@ -101,7 +101,7 @@ def reports_of(ranks, tensor, layers):
 
 def write_manifest(folder, reports):
     ranks = len(reports)
-    records = dict.fromkeys(SAME_ON_ALL_RANKS, [0] * ranks) | dict.fromkeys(OWN_TO_EACH_RANK, list(range(ranks)))
+    records = {key: [0] * ranks for key in SAME_ON_ALL_RANKS} | {key: list(range(ranks)) for key in OWN_TO_EACH_RANK}
     optimizer = OptimizerEntry(classes=["AdamW"], groups=[[]], state={})
     facts = {"id": "0" * 12, "saved_at": "", "writer": "a simulation", "ranks": ranks, "stage": 3, "step": 1000}
     manifest = Manifest(**facts, weights={}, ties={}, excluded=[], records=records, optimizer=optimizer)

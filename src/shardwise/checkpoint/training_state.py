@@ -79,11 +79,15 @@ class TrainingState:
         scheduler: Any,
         shards: OptimizerShards | None = None,
         moments: torch.dtype | None = None,
+        first_names: Mapping[str, str] | None = None,
     ) -> None:
-        """`shards` are an engine's. `moments` is set if its state has a dtype other than that of the masters."""
+        """`shards` are an engine's. `moments` is set if its state has a dtype other than that of the masters.
+
+        `first_names` gives the name in an earlier pipeline stage of a parameter that this one shares with it.
+        """
         self.module = module
         self.sharded = sharded
-        self.job = sharded.coordinator
+        self.job = sharded.job
         """Of all ranks. The model's own coordinator joins only those of one pipeline stage."""
         self.stages = self.job.size // sharded.coordinator.size
         self.optimizer = optimizer
@@ -99,7 +103,8 @@ class TrainingState:
         own_buffers = set(map(id, module.buffers()))
         for key, value in module.state_dict(keep_vars=True).items():
             if parameter := self._parameter(value):
-                self.parameters[parameter.spec.division.stored_as or plain_name(key)] = parameter
+                name = parameter.spec.division.stored_as or plain_name(key)
+                self.parameters[(first_names or {}).get(name, name)] = self.parameters[name] = parameter
             elif (id(value) in own_buffers or isinstance(value, nn.Parameter)) and value.layout == torch.strided:
                 self.buffers[plain_name(key)] = value
             else:

@@ -60,7 +60,7 @@ def _report(file: str, strict: bool, world_size: int | None) -> dict[str, Any]:
     with review.collecting():
         if ranks > _MOST_RANKS:
             raise ConfigError(f"the config needs {ranks:,} ranks")
-        shard_sizes(config.zero_optimization, ranks)
+        shard_sizes(config.zero_optimization, max(1, ranks // config.pipeline.size))
     auto = {name: SOURCES.get(name, "") for name in review.auto}
     for name in review.awaited:
         auto[name] = ", or ".join(filter(None, [f'auto={{"{short_name(name)}": ...}} in initialize', auto.get(name)]))

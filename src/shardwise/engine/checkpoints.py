@@ -21,6 +21,7 @@ from shardwise.engine import progress
 from shardwise.engine.backward import BackwardDriver
 from shardwise.errors import UsageError
 from shardwise.optim.window import Window
+from shardwise.parallel.pipeline.module import PipelineModule
 from shardwise.platforms.choice import as_module
 from shardwise.precision.policy import Precision
 from shardwise.sharding.model import ShardedModel
@@ -33,7 +34,7 @@ class Checkpoints:
     def __init__(self, sharded: ShardedModel, config: Config) -> None:
         self._sharded = sharded
         self._config = config
-        self.saver = Saver(sharded.groups.ranks, timedelta(seconds=config.shardwise.timeout_seconds))
+        self.saver = Saver(sharded.job_groups.ranks, timedelta(seconds=config.shardwise.timeout_seconds))
         if config.shardwise.background_save:
             self.saver.connect()
 
@@ -96,24 +97,26 @@ class Checkpoints:
         if engine.zero_optimization_stage() == 3 and not engine.zero_gather_16bit_weights_on_model_save():
             warn_once(f"{path} was not written: stage 3 needs stage3_gather_16bit_weights_on_model_save for that")
             return False
-        self._sharded.barrier("save_16bit_model")
+        self._sharded.job_barrier("save_16bit_model")
         state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen)
         write = (lambda: None) if state is None else functools.partial(write_state_dict, state, path)
-        on_all_ranks(self._sharded.coordinator, f"{path} was not written", write)
+        on_all_ranks(self._sharded.job, f"{path} was not written", write)
         return True
 
     def _barrier(self, engine: "Engine", call: str) -> tuple[TrainingState, BackwardDriver | None]:
         """Afterwards, all gradients so far lie reduced beside the masters."""
         self._sharded.check_open()
         driver, module = self._sharded.driver, as_module(engine.module)
+        first_names = module.first_names if isinstance(module, PipelineModule) else None
         if engine.optimizer is None:
-            self._sharded.barrier(call)
-            return TrainingState(module, self._sharded, None, None), None
+            self._sharded.job_barrier(call)
+            return TrainingState(module, self._sharded, None, None, first_names=first_names), None
         if not isinstance(driver, BackwardDriver):
             raise UsageError(f"{call} needs the optimizer's state, which destroy has freed")
         engine.optimizer.barrier(call)
+        if self._sharded.job is not self._sharded.coordinator:
+            self._sharded.job_barrier(call)
         precision = Precision.from_config(self._config, engine.device)
         moments = (precision.moments or torch.float32) if precision.half_masters else None
-        return TrainingState(
-            module, self._sharded, engine.basic_optimizer, engine.lr_scheduler, engine.optimizer.shards, moments
-        ), driver
+        optimizer, scheduler, shards = engine.basic_optimizer, engine.lr_scheduler, engine.optimizer.shards
+        return TrainingState(module, self._sharded, optimizer, scheduler, shards, moments, first_names), driver

@@ -13,6 +13,7 @@ from shardwise.checkpoint.training_state import TrainingState, region_of
 from shardwise.engine.backward import BackwardDriver
 from shardwise.engine.data import EpochLoader
 from shardwise.optim.window import Window
+from shardwise.parallel.pipeline.module import PipelineModule
 from shardwise.sharding.parameter import ShardedParameter
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def records_of(engine: "Engine", driver: BackwardDriver | None) -> dict[str, Any
         "counters": {name: getattr(engine, name) for name in _COUNTERS},
         "data_position": loader.position() if isinstance(loader, EpochLoader) else None,
     }
+    if isinstance(engine.module, PipelineModule):  # `seed_layers` draws its seeds from this
+        records["pipeline_forwards"] = max(engine.module._forward_counts.values())
     if driver is None:
         return records
     optimizer, scaler = driver.optimizer, driver.optimizer.scaler
@@ -54,6 +57,10 @@ def plan_counters(engine: "Engine", checkpoint: Checkpoint, rank: int) -> Iterat
     for name in _COUNTERS:
         if name in counters:
             yield functools.partial(setattr, engine, name, counters[name])
+    if isinstance(engine.module, PipelineModule):
+        counts = engine.module._forward_counts
+        forwards = checkpoint.record("pipeline_forwards", rank) or counters.get("micro_steps", 0)
+        yield functools.partial(counts.update, dict.fromkeys(counts, forwards))
     loader, position = engine.training_dataloader, checkpoint.record("data_position", rank)
     if isinstance(loader, EpochLoader) and position:
         if position["size"] != (size := loader.position()["size"]):
@@ -76,7 +83,7 @@ def plan_updates(
         for name in ("scale", "credit", "clean_steps"):
             yield functools.partial(setattr, scaler, name, saved[name])
     if saved := checkpoint.record("window", rank):
-        window, factor = _continued_window(engine, checkpoint, saved)
+        window, factor = _continued_window(engine, training, checkpoint, saved)
         yield functools.partial(setattr, optimizer, "window", window)
         for parameter, name in stored_names(training, checkpoint).items() if factor else ():
             if parameter.trainable and (gradient := checkpoint.gradients.get(name)):
@@ -84,9 +91,15 @@ def plan_updates(
                 yield functools.partial(_read_gradient, parameter, gradient, factor * scale / saved["loss_scale"])
 
 
-def _continued_window(engine: "Engine", checkpoint: Checkpoint, saved: dict[str, Any]) -> tuple[Window, float]:
+def _continued_window(
+    engine: "Engine", training: TrainingState, checkpoint: Checkpoint, saved: dict[str, Any]
+) -> tuple[Window, float]:
     """The window as this engine would have filled it, and the factor for its gradients."""
     accumulation, ranks = engine.gradient_accumulation_steps(), engine.world_size
+    if training.stages > 1:
+        if checkpoint.gradients:
+            warn_once(f"{checkpoint.path.parent} was saved inside a window, whose gradients a pipeline has to drop")
+        return Window(), 0.0
     if (saved["accumulation"], checkpoint.ranks) == (accumulation, ranks):
         return Window(**{name: saved[name] for name in _WINDOW}), 1.0
     if not checkpoint.gradients and not saved["position"]:
