@@ -63,6 +63,9 @@ def command(
     lora: Annotated[bool, typer.Option("--lora", help="Plan for adapters on frozen weights.")] = False,
     qlora: Annotated[bool, typer.Option("--qlora", help="As --lora, with the frozen weights in 4 bits.")] = False,
     lora_rank: Annotated[int, typer.Option(min=1, max=1 << 16, help="Of the adapters.")] = 16,
+    pipeline: Annotated[
+        bool, typer.Option("--pipeline", help="Search pipeline stages too, for a script that builds a PipelineModule.")
+    ] = False,
     show_all: Annotated[bool, typer.Option("--all", help="Print every choice, and not only the best few.")] = False,
     tflops: Annotated[float | None, _speed("What a rank achieves.")] = None,
     node_bandwidth: Annotated[float | None, _speed("GB/s from a rank to others on its node.")] = None,
@@ -70,7 +73,7 @@ def command(
     host_bandwidth: Annotated[float | None, _speed("GB/s between a device and its host.")] = None,
     disk_bandwidth: Annotated[float | None, _speed("GB/s between a node and its disk.")] = None,
 ) -> None:
-    """Search stages, meshes, offload and ways to save activations, and recommend the fastest that fits."""
+    """Search stages, parallel axes, offload and ways to save activations, and recommend the fastest that fits."""
     if (model is None) == (params is None):
         raise ConfigError("give either --model or --params")
     if write and not memory:
@@ -109,12 +112,14 @@ def command(
 
     def choices_with(method: str) -> list["Choice"]:
         adapted = outline if method == "full" else with_adapters(outline, lora_rank, four_bit=method == "QLoRA")
-        return search(dataclasses.replace(job, outline=adapted), base, nvme_path, speeds)
+        axes = ["tensor", "expert", *["pipeline"] * pipeline] if method == "full" else []
+        return search(dataclasses.replace(job, outline=adapted), base, nvme_path, speeds, axes)
 
     def fits(choice: "Choice") -> bool | None:
         return choice.fits(device_limit, host_limit) if device_limit else None
 
     asked, *lighter = ["full", "LoRA", "QLoRA"][2 if qlora else lora :]
+    lighter = [method for method in lighter if method != "QLoRA" or review.config.tensor_parallel.size == 1]
     choices = choices_with(asked)
     best = advised = next(filter(fits, choices), None)
     others: list[Choice] = []
@@ -174,6 +179,7 @@ def _row(choice: "Choice", fits: bool | None) -> dict[str, Any]:
     savings = {key: key in choice.savings for key in _SAVINGS}
     figures = {"device": choice.estimate.device, **dataclasses.asdict(choice.estimate), "seconds": choice.seconds}
     split = {"sequence_parallel_size": choice.sequence_parallel_size}
+    split |= {f"{axis}_parallel_size": choice.axes.get(axis, 1) for axis in ("tensor", "expert", "pipeline")}
     return {**layout, **offload, **savings, **split, **figures, "fits": fits}
 
 
@@ -207,7 +213,8 @@ def _labels(choice: "Choice") -> tuple[str, ...]:
     offload = "none" if optimizer == "none" else f"optimizer {optimizer}" if weights == "none" else f"both {weights}"
     split = [f"split {choice.sequence_parallel_size}"] * (choice.sequence_parallel_size > 1)
     savings = " + ".join([*(_SAVINGS[key] for key in choice.savings), *split])
-    return choice.method, str(choice.stage), mesh or "all", offload, savings or "kept"
+    mesh = " + ".join([mesh or "all", *(f"{axis} {size}" for axis, size in choice.axes.items())])
+    return choice.method, str(choice.stage), mesh, offload, savings or "kept"
 
 
 def _verdict(choices: list["Choice"], best: "Choice | None", advised: "Choice | None", memory: str | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardwise.config.auto import BATCH_KEYS, MICRO, TOTAL, Caller, auto_keys, fill_auto
@@ -36,6 +36,8 @@ class Choice:
     method: str = "full"
     seconds: float = field(default=math.nan, compare=False)
     """Of a step, once it has been searched for."""
+    axes: dict[str, int] = field(default_factory=dict)
+    """The sizes of "tensor", "expert" and "pipeline" parallelism that are above 1."""
 
     def fits(self, memory: int, host_memory: float) -> bool:
         return self.estimate.device <= USABLE_SHARE * memory and self.estimate.host <= host_memory
@@ -71,7 +73,8 @@ def configured_layouts(
     job: Job, base: Mapping[str, Any], nvme_path: str | None
 ) -> Iterator[tuple[int, dict[str, int], tuple[str, str], dict[str, Any], Config]]:
     """Each stage, mesh and offload, with its config as written and as read."""
-    for stage, mesh, offload in _layouts(job):
+    stages = review_config(base, _caller(job, base)).config.pipeline.size
+    for stage, mesh, offload in _layouts(replace(job, ranks=job.ranks // stages)):
         zero = {"stage": stage, **mesh, **base["zero_optimization"]}
         for key, device in zip(_OFFLOAD_KEYS, offload, strict=True):
             block = zero.pop(key, None) or {}

@@ -1,9 +1,10 @@
 """The bytes that one rank holds and sends under one config."""
 
+import bisect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,14 +12,17 @@ import torch
 from shardwise.config.batch import BatchSizes, solve_batch_sizes
 from shardwise.config.schema import Config, NamedWithParams, Offload, Zero
 from shardwise.construction.specs import specs_for
+from shardwise.distributed.dims import ParallelDims
 from shardwise.distributed.mesh import Axis, Placement, mesh_for_stage
 from shardwise.distributed.streams import Streams
 from shardwise.offload.plan import OffloadPlan
 from shardwise.offload.stores import Store
 from shardwise.planning.activations import activation_bytes
+from shardwise.planning.axes import divisions_of, end_stages
 from shardwise.planning.models import Outline
 from shardwise.platforms.pytorch.platform import TorchPlatform
 from shardwise.precision.policy import Precision, kept_in_fp32
+from shardwise.sharding.boxes import Division
 from shardwise.sharding.flat_weights import FlatWeights
 from shardwise.sharding.layout import FlatLayout, lay_out
 from shardwise.sharding.parameter import ShardedParameter
@@ -81,7 +85,7 @@ class _Buffer:
     def of(cls, members: list[ShardedParameter]) -> "_Buffer":
         storage, trainable = members[0].spec.storage, members[0].trainable
         storage = storage if trainable else storage.frozen()
-        shapes = [p.shape for p in members]
+        shapes = [p.spec.local_shape for p in members]
         layout = lay_out(shapes, storage.placement, 0)
         return cls(storage, storage.placement, layout, trainable, max(map(math.prod, shapes)))
 
@@ -113,11 +117,22 @@ class Estimator:
     """Lays the model out once, for configs that differ only in their batch and in what becomes of activations."""
 
     def __init__(self, job: Job, config: Config) -> None:
+        divisions = divisions_of(job.outline, config, ParallelDims.of(config, job.ranks))
+        stages = end_stages(job.outline, config.pipeline.size)
+        self._stages = [_Stage(replace(job, outline=outline), config, divisions) for outline in stages]
+
+    def estimate(self, config: Config) -> Estimate:
+        """Of a pipeline, for the stage that needs the most memory."""
+        return max((stage.estimate(config) for stage in self._stages), key=lambda estimate: estimate.device)
+
+
+class _Stage:
+    def __init__(self, job: Job, config: Config, divisions: Mapping[torch.Tensor, Division]) -> None:
         self._job, self._config = job, config
         self._precision = Precision.from_config(config, torch.device(job.device_type))
         offload = _OffloadWithoutDisk(config.zero_optimization, Streams(_DEVICE))
         self._in_transit = (offload.pipeline.chunk_size or 0) * offload.pipeline.buffer_count
-        self._units = list(_units(job, config, self._precision, offload))
+        self._units = list(_units(job, config, self._precision, offload, divisions))
         self._by_accumulation: dict[int, Counter[str]] = {}
 
     def estimate(self, config: Config) -> Estimate:
@@ -125,7 +140,7 @@ class Estimator:
         if batch.accumulation not in self._by_accumulation:
             self._by_accumulation[batch.accumulation] = self._of_weights(batch)
         totals = self._by_accumulation[batch.accumulation] + activation_bytes(
-            job.outline, job.sequence_length, job.ranks_per_node, config, self._precision, batch
+            job.outline, job.sequence_length, job.ranks_per_node, config, self._precision, batch, job.ranks
         )
         carried = min(1.0, self._in_transit / (totals["elements on disk"] or 1))
         # The peak comes in the head, in the layer that backward reaches first, or at backward's end.
@@ -180,11 +195,14 @@ def _states_per_weight(optimizer: NamedWithParams | None) -> int:
     return int(counts.get(kind, 1 if kind in ("Lion", "Adagrad", "ASGD") else 2 + bool(params.get("amsgrad"))))
 
 
-def _units(job: Job, config: Config, precision: Precision, offload: OffloadPlan) -> Iterator[list[_Buffer]]:
+def _units(
+    job: Job, config: Config, precision: Precision, offload: OffloadPlan, divisions: Mapping[torch.Tensor, Division]
+) -> Iterator[list[_Buffer]]:
     model, zero = job.outline.model, config.zero_optimization
     trained: set[torch.Tensor] = {tensor for tensor in model.parameters() if tensor.requires_grad}
     kept = kept_in_fp32(model, config, precision.compute)
-    specs = specs_for(model, trained, mesh_for_stage(zero, range(job.ranks)), zero, precision, kept, offload)
+    mesh = mesh_for_stage(zero, range(job.ranks // config.pipeline.size))
+    specs = specs_for(model, trained, mesh, zero, precision, kept, offload, divisions)
     for plan in plan_units(TorchPlatform(model).describe(specs, trained), zero):
         yield [_Buffer.of(members) for members in plan_buffers(plan)]
 
@@ -249,7 +267,7 @@ def _traffic(buffer: _Buffer, job: Job, zero: Zero, batch: BatchSizes, gathers: 
     stride = 1
     for axis, size in exchanged.items():
         members = placement.size(axis)
-        on_this_node = min(members, math.ceil(job.ranks_per_node / stride))
+        on_this_node = bisect.bisect_left(placement.ranks[: members * stride : stride], job.ranks_per_node)
         sent["traffic"] += size * (members - 1) // members
         sent["between nodes"] += size * (members - on_this_node) // members
         stride *= members

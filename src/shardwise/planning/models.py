@@ -31,6 +31,7 @@ class Outline:
     """The widths of a token's queries, keys, values and attention output together. 0 means 4 x `hidden`."""
     method: str = "full"
     """Or "LoRA", or "QLoRA"."""
+    experts_per_token: int = 1
 
     @property
     def parameters(self) -> int:
@@ -115,7 +116,9 @@ def outline_of_model(name: str, model: Any) -> Outline:
     attention = (
         2 * (heads + (_count(text, "num_key_value_heads") or heads)) * (_count(text, "head_dim") or hidden // heads)
     )
-    return Outline(printable(name), model, hidden, inner, layers, vocabulary, longest, attention)
+    return Outline(
+        printable(name), model, hidden, inner, layers, vocabulary, longest, attention, experts_per_token=experts
+    )
 
 
 def _count(config: object, *names: str) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from shardwise.config.batch import solve_batch_sizes
 from shardwise.config.schema import Config
+from shardwise.planning.activations import mlp_parts, tiles_loss
 from shardwise.planning.estimate import Estimate, Job
 
 _BYTES_TO_RESTORE = 4.5  # a 4-bit weight is read, written in half precision, and read again
@@ -33,7 +34,9 @@ class Speeds:
 
 
 def step_seconds(job: Job, config: Config, estimate: Estimate, speeds: Speeds) -> float:
-    operations, read = _work(job, config)
+    # A pipeline's stages share the work, and wait while it fills and empties.
+    stages, accumulation = config.pipeline.size, solve_batch_sizes(config, job.ranks).accumulation
+    operations, read = (work / stages * (accumulation + stages - 1) / accumulation for work in _work(job, config))
     return (
         operations / speeds.compute
         + (read + estimate.updated_on_device) / speeds.device_memory
@@ -47,12 +50,14 @@ def step_seconds(job: Job, config: Config, estimate: Estimate, speeds: Speeds) -
 def _work(job: Job, config: Config) -> tuple[float, float]:
     """A rank's operations in a step, and the bytes of weights that it reads for them."""
     outline, own, batch = job.outline, config.shardwise, solve_batch_sizes(config, job.ranks)
-    mlps, head = 3 * outline.layers * outline.hidden * outline.inner, outline.vocabulary * outline.hidden
-    body = mlps + outline.layers * outline.hidden * outline.attention_width or outline.parameters
+    parts = config.tensor_parallel.size
+    mlps = 3 * outline.layers * outline.hidden * outline.inner / mlp_parts(config)
+    head = outline.vocabulary * outline.hidden / (1 if tiles_loss(config) else parts)
+    body = mlps + outline.layers * outline.hidden * outline.attention_width / parts or outline.parameters / parts
     passes = 3 if outline.method == "full" else 2  # a frozen weight needs no gradient
     in_body = (passes + own.recompute_activations) * body + own.tiled_mlp * mlps
     in_head = (passes + (own.tiled_loss and config.fp16.enabled)) * head
-    scores = (3 + own.recompute_activations) * outline.layers * outline.hidden * job.sequence_length
+    scores = (3 + own.recompute_activations) * outline.layers * outline.hidden * job.sequence_length / parts
     tokens = batch.micro * batch.accumulation * job.sequence_length / config.sequence_parallel_size
     read = in_body * (_BYTES_TO_RESTORE if outline.method == "QLoRA" else 2) + 2 * in_head
     return 2 * tokens * (in_body + in_head + scores), batch.accumulation * read
