@@ -10,9 +10,10 @@ pytestmark = pytest.mark.gpu
 def _split():
     host = {"device": "cpu", "pin_memory": True}
     offload, recompute = {"offload_optimizer": host, "offload_param": host}, {"recompute_activations": True}
-    every_expert = mixture(num_experts_per_tok=4, intermediate_size=24)  # rounding then changes no token's experts
+    plain = {"output_router_logits": False}  # the simulated device lacks the balancing loss's histogram of integers
+    every_expert = mixture(num_experts_per_tok=4, intermediate_size=24, **plain)  # so that rounding changes no choice
     for model, config, tolerance in (
-        (mixture("GptOss"), split(1, shardwise={"offload_activations": True}), 1e-4),
+        (mixture("GptOss", **plain), split(1, shardwise={"offload_activations": True}), 1e-4),
         (one_sided(), split(3, zero=offload, shardwise=recompute), 1e-4),
         (every_expert.bfloat16().float(), split(2, bf16={"enabled": True}), 0.05),
     ):

@@ -34,6 +34,8 @@ def _beside_data():
     assert_mixture_trains_like_twin(mixture("Qwen3Moe"), split(3, 4, zero=offload))
     assert_mixture_trains_like_twin(mixture(), split(2, 4, sequence_parallel_size=2, **RECOMPUTE))
     assert_mixture_trains_like_twin(mixture(), split(3, 2, sequence_parallel_size=2))
+    for stage, kind in ((1, "Mixtral"), (3, "DeepseekV3")):
+        assert_mixture_trains_like_twin(mixture(kind), split(stage, tensor_parallel={"autotp_size": 2}))
     for stage in (1, 3):
         _without_labels(stage)
         _overflow(stage)
@@ -113,9 +115,9 @@ def _refusals():
     assert_mixture_trains_like_twin(adapted, split(3) | {"expert_parallel": agreeing})
 
     engine = engine_for(mixture(), split(2))
-    with pytest.raises(RankMismatchError, match=r"rank 0: in .*with gradients.*rank 1: in .*no_grad"):
-        with torch.set_grad_enabled(dist.get_rank() == 0):
-            loss_on(engine, batch_of("plain", 4, 0))
+    modes = r"rank 0: in .*with gradients.*rank 1: in .*no_grad"
+    with pytest.raises(RankMismatchError, match=modes), torch.set_grad_enabled(dist.get_rank() == 0):
+        loss_on(engine, batch_of("plain", 4, 0))
     with pytest.raises(RankMismatchError, match=r"rank 0: in model.layers.1.mlp.experts.*rank 1: in model.layers.0"):
         engine.module.model.layers[1 - dist.get_rank()].mlp(torch.ones(1, 2, 16))
 

@@ -89,7 +89,7 @@ def _train_and_resume(folder):
         (later := start(whole, later_size, 3 - stage)).load_checkpoint(folder / str(stage))
         train(later, twin, later_size, range(2, 4))  # with the momentum of each expert
 
-    with pytest.raises(ConfigError, match="layers.0 has ep_size 2, but experts are dealt out to groups of 4"):
+    with pytest.raises(ConfigError, match=r"layers\.0 has ep_size 2, but experts are dealt out to groups of 4"):
         engine_for(Net(2, 4), config_for(1))
 
 

@@ -12,6 +12,7 @@ from shardwise.errors import ConfigError, UsageError
 from shardwise.parallel.experts.dispatch import Compute, Dispatcher, mix
 from shardwise.parallel.experts.gating import TopKGate
 from shardwise.sharding.platform import Platform
+from shardwise.torch_internals import COMPILED_PREFIX
 
 _LIST = "deepspeed_moe.experts.deepspeed_experts"
 
@@ -141,7 +142,7 @@ def split_layers(model: nn.Module) -> dict[str, MoE]:
 def own_parameters(name: str, layer: MoE, place: int) -> Iterator[tuple[str, nn.Parameter]]:
     """Those of the experts of a group's member, under the names that they have with an `ep_size` of 1."""
     for number, expert in enumerate(layer.deepspeed_moe.experts.deepspeed_experts, place * layer.num_local_experts):
-        yield from expert.named_parameters(f"{name}.{_LIST}.{number}".lstrip("."))
+        yield from expert.named_parameters(f"{name}.{_LIST}.{number}".replace(COMPILED_PREFIX, "").lstrip("."))
 
 
 def install(name: str, layer: MoE, dispatcher: Dispatcher, platform: Platform) -> None:
