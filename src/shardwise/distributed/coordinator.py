@@ -35,6 +35,7 @@ _PATIENCE_WITH_ANYTHING = 60.0
 # Among more ranks, digests go first, and messages follow only if they differ.
 _FEW_RANKS = 32
 _RUNNING, _ABSENT, _EXITED = (Call(level, "") for level in (Level.RUNNING, Level.ABSENT, Level.EXITED))
+BLOCKED = Call(Level.ABSENT, "a call of torch.distributed")
 
 
 class Server(Protocol):
@@ -71,6 +72,7 @@ class Registry:
         """So far. All ranks count alike."""
         self.last_present = time.monotonic()
         self.last_was_void = False
+        self.last_heard: Heard | None = None
         self.replay = Replay(count_collectives)
         self.replayed_for: Server | None = None
         """It must outlive what is due, even if the script drops it."""
@@ -150,9 +152,9 @@ class Coordinator:
                 break
         return call
 
-    def serve_once(self, call: Call, ranks: Sequence[int]) -> list[Call]:
-        """Take part in one round, and return what each of these ranks is in."""
-        heard = self._round(Message(self.number, call), None)
+    def serve_once(self, call: Call, ranks: Sequence[int], patience: Patience | None = None) -> list[Call]:
+        """Take part in one round, and return what each of these ranks is in. With `patience`, it may be void."""
+        heard = self._round(Message(self.number, call), patience) or self._registry.last_heard
         assert heard
         return [heard.of(rank).call for rank in ranks]
 
@@ -228,7 +230,7 @@ class Coordinator:
             is_away &= not any(server.in_optimizer_step for server in servers) and not registry.replay.due
             if registry.exchanges == number and is_away and (not patience.only_if_blocked or is_blocked()):
                 with contextlib.suppress(RankLostError):  # the script hears of it in its next round
-                    self._exchange(Message(self.number, _ABSENT))
+                    self._exchange(Message(self.number, BLOCKED if is_blocked() else _ABSENT))
             return registry.exchanges > number
         finally:
             self.lock.release()
@@ -277,7 +279,7 @@ class Coordinator:
             while True:
                 if patience and registry.watchdog:
                     registry.watchdog.round_begins(registry.exchanges, patience, after_void=registry.last_was_void)
-                heard = self._exchange(message, numbers)
+                heard = registry.last_heard = self._exchange(message, numbers)
                 if patience and registry.watchdog:
                     registry.watchdog.round_ends()
                 highest = max(theirs.call.level for theirs in heard.messages)
