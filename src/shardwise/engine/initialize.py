@@ -139,6 +139,7 @@ def initialize(
     groups = ProcessGroups(data_ranks, device, timeout)
     job_groups = groups if groups.spans_job else ProcessGroups(job, device, timeout)
     groups.stalls.report_after = job_groups.stalls.report_after = settings.shardwise.stall_report_seconds
+    groups.shares_memory = job_groups.shares_memory = settings.shardwise.shared_memory
     offload = OffloadPlan(zero, groups.streams)
     divisions = tensor_axis.divisions | expert_axis.divisions
     specs = specs_for(model, trained, mesh, zero, precision, compute.kept_in_fp32, offload, divisions)

@@ -72,6 +72,8 @@ class PeerGroup:
         self._places = [groups.ranks.index(member) for member in self._members]
         self._numbers, self._tensors = _connect(groups, dims.groups(dim, dims.stage(rank)))
         self._coordinator = coordinator
+        if coordinator and self.size > 1:
+            coordinator.never_replay()
         self._stalls = groups.stalls
         self.device = groups.device
         # Ranks that share experts have batches of their own, so one may have gone on to a round while another is here.
