@@ -71,6 +71,15 @@ class TensorParallel(Block):
         return max(1, self.autotp_size)
 
 
+def counting_groups_once(config: Any, size: int, ranks: int) -> Any:
+    """DeepSpeed, Trainer and Accelerate count each rank of a tensor group as if it had a batch of its own."""
+    keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+    total, micro, accumulation = (int(text) if (text := str(config.get(key))).isdecimal() else 0 for key in keys)
+    if size > 1 and total and total == micro * accumulation * ranks and not ranks % size:
+        return {**config, "train_batch_size": total // size}
+    return config
+
+
 _TUNING = "tunes DeepSpeed's implementation"
 HINTS = {
     f"tensor_parallel.{name}": text

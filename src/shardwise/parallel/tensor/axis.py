@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise.config.schema import Config
+from shardwise.config.tensor_parallel import counting_groups_once
 from shardwise.distributed.dims import Dim, ParallelDims
 from shardwise.errors import ConfigError
 from shardwise.parallel.peers import PeerGroup
@@ -102,13 +103,7 @@ class TensorAxis:
                 "tensor_parallel cannot be combined with sequences that the script cuts (mpu, mesh_param or "
                 "data_parallel_size); set only sequence_parallel_size, and the engine cuts them"
             )
-        # DeepSpeed, Trainer and Accelerate count each rank of a tensor group as if it had a batch of its own.
-        keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-        total, micro, accumulation = (_whole_number(config.get(key)) for key in keys)
-        ranks = dist.get_world_size()
-        if total and total == micro * accumulation * ranks and not ranks % size:
-            return {**config, "train_batch_size": total // size}
-        return config
+        return counting_groups_once(config, size, dist.get_world_size())
 
 
 def _splits_itself(model: nn.Module, mpu: Any) -> bool:

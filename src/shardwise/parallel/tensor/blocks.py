@@ -109,7 +109,7 @@ def plan_blocks(model: nn.Module, rules: Sequence[Rule], size: int, member: int)
         raise ConfigError(
             f"tensor_parallel finds nothing to split in {type(model).__name__}; {f'not {left}' if left else advice}"
         )
-    if left and dist.get_rank() == 0:
+    if left and dist.is_initialized() and dist.get_rank() == 0:  # the planner has no ranks
         logger.warning("tensor_parallel leaves whole: %s", left)
     return blocks
 
