@@ -109,7 +109,7 @@ def plan_blocks(model: nn.Module, rules: Sequence[Rule], size: int, member: int,
         raise ConfigError(
             f"tensor_parallel finds nothing to split in {type(model).__name__}; {f'not {left}' if left else advice}"
         )
-    if (left and dist.get_rank() == 0) or not (blocks or member):
+    if dist.is_initialized() and ((left and dist.get_rank() == 0) or not (blocks or member)):  # a plan has no ranks
         logger.warning("tensor_parallel leaves whole: %s", left or f"all the layers of rank {dist.get_rank()}")
     return blocks
 
