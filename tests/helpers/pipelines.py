@@ -111,7 +111,8 @@ class Job:
 
         def poison(norm, inputs, output):
             extra = norm.bias.sum() * 0
-            extra.register_hook(lambda gradient: gradient + (poisons.pop() if poisons else 0))
+            if extra.requires_grad:
+                extra.register_hook(lambda gradient: gradient + (poisons.pop() if poisons else 0))
             return output + extra
 
         norm = next(module for module in self.module.modules() if isinstance(module, nn.LayerNorm))
