@@ -305,10 +305,8 @@ def host_waits_for(clock):
             _flights.remove(flight)
             if flight.arriving is not None:
                 flight.memory[:] = flight.arriving
-                overlapping = [(f, parts) for f in _flights if (parts := flight.shared_with(f))]
-                for later, (own, _) in overlapping:
+                for later, (own, _) in ((f, parts) for f in _flights if (parts := flight.shared_with(f))):
                     if later.arriving is not None and later not in ended:
                         flight.memory[own] = 0xFF
-                for later, _ in overlapping:
                     later.seen = later.memory.copy()
         raise_late_faults()

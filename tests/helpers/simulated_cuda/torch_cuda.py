@@ -62,6 +62,7 @@ def _peak(device=None):
 
 
 def _register(address, size, flags):
+    torch.empty(1, device="cpu", pin_memory=True)  # until torch has started the device, is_pinned is False for all
     loading.shim.pin(ctypes.c_void_p(address), ctypes.c_size_t(size))
     return 0
 
