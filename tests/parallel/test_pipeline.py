@@ -1,8 +1,11 @@
 """A pipeline trains as one plain process does."""
 
+import contextlib
 import copy
+import io
 import math
 import runpy
+import signal
 from pathlib import Path
 
 import pytest
@@ -152,8 +155,15 @@ def _any_layers():
     def frozen_start():
         return [nn.Embedding(WORDS, WIDTH).requires_grad_(False), torch.tanh, Block(), nn.Linear(WIDTH, WORDS)]
 
+    def unused_copy():
+        return [
+            *layers(2)[:-1],
+            TiedLayerSpec("words", nn.Embedding, forward_fn=lambda _, x: x),
+            nn.Linear(WIDTH, WORDS),
+        ]
+
     for zero in (0, 3):
-        for specs in (nested, ready_made, frozen_start):
+        for specs in (nested, ready_made, frozen_start, unused_copy):
             Job(2, zero, specs).assert_trains_alike()
 
     module = PipelineModule(frozen_start(), 2, loss_fn=loss_fn, partition_method="uniform")
@@ -244,12 +254,37 @@ def _state_dicts():
         shardwise.load_full_state_dict(job.module, other | {"9.bias": torch.zeros(1)})
 
 
+def _large_tied_table():
+    """Its gradient is kept as rows on the first stage, and is summed in several pieces."""
+    table = (nn.Embedding, 800_000, WIDTH)
+    specs = [TiedLayerSpec("words", *table), *layers(2)[1:-1], TiedLayerSpec("words", *table, forward_fn=_every_nth)]
+    job = Job(2, 1, lambda: specs, count=2)
+    job.assert_trains_alike(steps=1)
+    job.assert_ties_are_equal()
+
+
+def _every_nth(embedding, x):
+    return x @ embedding.weight[::40_000].T
+
+
+def _one_stage_asks_to_save(folder):
+    saving = {"auto_save": {"path": str(folder), "on_signals": True}}
+    job, printed = Job(2, 1, shardwise=saving, steps_per_print=1), io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        job.assert_trains_alike(steps=1)
+        if job.engine.is_last_stage():
+            signal.raise_signal(signal.SIGUSR1)
+        job.assert_trains_alike(steps=2)
+    assert [path.name for path in folder.glob("global_step*")] == ["global_step2"]
+    assert printed.getvalue().count("tokens/s") == (0 if dist.get_rank() else 3)
+
+
 def _example():
     example = Path(__file__).parents[2] / "examples" / "pipeline_parallel.py"
     assert runpy.run_path(str(example))["loss"] < 1  # it starts above 5
 
 
-def _on_two_ranks():
+def _on_two_ranks(folder):
     for check in (
         _any_layers,
         _recomputes,
@@ -258,10 +293,12 @@ def _on_two_ranks():
         _evaluation,
         _own_loader,
         _state_dicts,
+        _large_tied_table,
         _example,
     ):
         check()
+    _one_stage_asks_to_save(folder)
 
 
-def test_what_scripts_do_with_a_pipeline():
-    run_ranks(2, _on_two_ranks)
+def test_what_scripts_do_with_a_pipeline(tmp_path):
+    run_ranks(2, _on_two_ranks, tmp_path)

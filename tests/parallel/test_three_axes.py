@@ -44,7 +44,9 @@ def _three_axes(folder):
         job.assert_ties_are_equal()
     job.assert_evaluates_alike()
 
-    job = Job(2, 2, count=2, tensor_parallel=tensor(), fp16={"enabled": True, "initial_scale_power": 8, "hysteresis": 1})
+    job = Job(
+        2, 2, count=2, tensor_parallel=tensor(), fp16={"enabled": True, "initial_scale_power": 8, "hysteresis": 1}
+    )
     job.assert_skips_an_overflow(rank=5)
     job.assert_trains_alike(tolerance=2e-3)
 

@@ -94,12 +94,12 @@ class BackwardDriver(Driver):
     ) -> None:
         """Go on with a backward that a later pipeline stage has begun and scaled. A micro-batch `counts` only once."""
         scaling = self._scaling(True, None)
-        pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
+        pairs = [(output, given) for output, given in zip(outputs, gradients, strict=True) if given is not None]
         with self._framework.backward(), announcing(scaling):
             if counts:
                 self._count(scaling)
             if pairs:
-                torch.autograd.backward(*zip(*pairs, strict=True))
+                torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
 
     def agree_on_usual_weight(self, weight: float | None) -> None:
         weights = self._model.coordinator.share(torch.tensor([weight or 0.0], dtype=torch.float64, device="cpu"))
