@@ -23,7 +23,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "unfused": {"shardwise": {"fused_step": False}},
     "native-matmul": {"shardwise": {"cpu_fp32_matmul": False}},
     "messages": {"shardwise": {"shared_memory": False}},
-    "no-agreement": {"shardwise": {"rank_agreement": False}},
+    "slow-link": {"shardwise": {"shared_memory": False}},
     "no-prefetch": {"zero_optimization": {"stage3_prefetch_bucket_size": 0}},
     "offload": {"zero_optimization": {"offload_optimizer": _HOST, "offload_param": _HOST}},
     "disk": {"zero_optimization": {"offload_optimizer": _DISK, "offload_param": _DISK}},
@@ -34,7 +34,7 @@ PATCHES = {"slow-link": slow_link.slow_down, "prefetch-first": slow_link.prefetc
 def prepare(engine: str, model: nn.Module, job: Job, precision: str, device: torch.device) -> Step:
     """`engine` is floor, plain, ddp, fsdp2, fully_shard, deepspeed-STAGE or shardwise-STAGE.
 
-    The last takes any number of +VARIANT, and the three before it +offload.
+    The last takes any number of +VARIANT, and the three before it +offload. FSDP2 also takes +kept.
     """
     name, *variants = engine.split("+")
     kind, _, stage = name.partition("-")
@@ -44,10 +44,8 @@ def prepare(engine: str, model: nn.Module, job: Job, precision: str, device: tor
     if kind == "shardwise":
         changes = {}
         for variant in variants:
-            if variant in PATCHES:
-                PATCHES[variant]()
-            else:
-                changes.update(VARIANTS[variant])
+            PATCHES.get(variant, lambda: None)()
+            changes.update(VARIANTS.get(variant, {}))
         return _engine_step(shardwise, model, _config(job, precision, int(stage), changes))
     if kind == "deepspeed":
         import deepspeed
@@ -55,7 +53,7 @@ def prepare(engine: str, model: nn.Module, job: Job, precision: str, device: tor
         changes = VARIANTS["offload"] | {"zero_force_ds_cpu_optimizer": False} if variants else {}
         step = _engine_step(deepspeed, model, _config(job, precision, int(stage), changes))
     elif kind in ("fsdp2", "fully_shard"):
-        step = _fully_sharded(fsdp if kind == "fsdp2" else shardwise, model, job, dtype, device, offload=bool(variants))
+        step = _fully_sharded(fsdp if kind == "fsdp2" else shardwise, model, job, dtype, device, variants)
     else:
         step = {"floor": _floor, "plain": _plain, "ddp": _ddp}[kind](model.to(device), job, dtype)
     # Peers get our matmul where the CPU needs it, so that only the engines are compared.
@@ -69,7 +67,7 @@ def prepare(engine: str, model: nn.Module, job: Job, precision: str, device: tor
 
 
 def _adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    return torch.optim.AdamW([tensor for tensor in model.parameters() if tensor.requires_grad], lr=1e-5, fused=True)
 
 
 def _config(job: Job, precision: str, stage: int, changes: dict[str, Any]) -> dict[str, Any]:
@@ -128,13 +126,15 @@ def _ddp(model: nn.Module, _job: Job, _dtype: torch.dtype) -> Step:
 
 
 def _fully_sharded(
-    library: Any, model: nn.Module, job: Job, dtype: torch.dtype, device: torch.device, *, offload: bool
+    library: Any, model: nn.Module, job: Job, dtype: torch.dtype, device: torch.device, variants: list[str]
 ) -> Step:
     options = {
         "mesh": dist.init_device_mesh(device.type, (dist.get_world_size(),)),
         "mp_policy": fsdp.MixedPrecisionPolicy(dtype),
-        "offload_policy": fsdp.CPUOffloadPolicy() if offload else fsdp.OffloadPolicy(),
+        "offload_policy": fsdp.CPUOffloadPolicy() if "offload" in variants else fsdp.OffloadPolicy(),
     }
+    if "kept" in variants:  # what stages 1 and 2 do
+        options["reshard_after_forward"] = False
     for module in (*job.blocks(model), model):
         library.fully_shard(module, **options)
     for buffer in model.buffers():

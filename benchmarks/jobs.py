@@ -1,4 +1,4 @@
-"""The models and batches that are timed. Weights are random and dropout is off, so that losses can be compared."""
+"""The models and batches that are timed. Weights are seeded and dropout is off, so that losses can be compared."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,6 +40,16 @@ def _llama_job(sizes: tuple[int, ...], sequences: int, tokens: int, **options: b
     return Job(lambda: _llama(*sizes), lambda model: model.model.layers, sequences, tokens, **options)
 
 
+def _smol(*, lora: bool) -> nn.Module:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False).train()
+    if lora:
+        import peft
+
+        peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)
+    return model
+
+
 class Deep(nn.Module):
     """At the default width, layers are so small that only the engine's own overhead is left."""
 
@@ -60,6 +70,8 @@ JOBS = {
     "roberta": Job(_roberta, lambda model: model.roberta.encoder.layer, 2, 64, classify=True),
     "roberta-heavy": Job(_roberta, lambda model: model.roberta.encoder.layer, 8, 128, classify=True),
     "llama": _llama_job((768, 2048, 12, 12, 16000), 2, 64),
+    "smol": Job(lambda: _smol(lora=False), lambda model: model.model.layers, 1, 512),
+    "smol-lora": Job(lambda: _smol(lora=True), lambda model: model.model.layers, 1, 512),
     "llama-1b": _llama_job((2048, 5632, 18, 16, 32000), 2, 1024),
     "llama-tiny": _llama_job((32, 64, 32, 2, 1000), 1, 8, shard_small_parameters=True),
     "llama-toy": _llama_job((16, 32, 2, 2, 1000), 1, 8, shard_small_parameters=True),

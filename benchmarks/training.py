@@ -18,13 +18,22 @@ from measure import on_ranks, proportional, report, reset_peak_memory
 
 import shardwise
 
-WARM_UP, TIMED = 2, 5
-ALL = ["floor", "ddp", "fsdp2", *(f"{engine}-{stage}" for stage in (1, 2, 3) for engine in ("deepspeed", "shardwise"))]
+WARM_UP, TIMED = 3, 5
+ALL = [
+    "floor",
+    "ddp",
+    "fsdp2",
+    "fsdp2+kept",
+    *(f"{engine}-{stage}" for stage in (1, 2, 3) for engine in ("deepspeed", "shardwise")),
+]
 HALF = [engine for engine in ALL if engine != "ddp"]  # DDP keeps no masters
 STAGE_3 = ["floor", "fsdp2", "deepspeed-3", "shardwise-3"]
+BY_MESSAGES = ["shardwise-2+messages", "shardwise-3+messages"]
+OFFLOADED = ["deepspeed-3+offload", "shardwise-3+offload"]
 SLOW_LINK = [f"shardwise-3+slow-link{more}" for more in ("", "+no-prefetch", "+prefetch-first")]
 SUITES = {
-    "main": [("roberta", "fp32", ALL), ("roberta", "bf16", HALF)],
+    "main": [("roberta", "fp32", [*ALL, *BY_MESSAGES]), ("roberta", "bf16", HALF)],
+    "language-model": [(job, "fp32", [*STAGE_3, *OFFLOADED, BY_MESSAGES[-1]]) for job in ("smol", "smol-lora")],
     "shapes": [("roberta-heavy", "bf16", STAGE_3), ("llama", "bf16", STAGE_3)],
     "overhead": [("100-layers", "fp32", STAGE_3), ("1000-layers", "fp32", STAGE_3)],
     "host": [("llama-tiny", "fp32", ["floor", "fsdp2", "fully_shard", "shardwise-3"])],

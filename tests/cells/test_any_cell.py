@@ -192,7 +192,7 @@ def _keep_gradients(stage, through_scratch):
 
     def watched(self, index, gradient, factor):
         add(self, index, gradient, factor)
-        kept.append((gradient, self._local_is_borrowed))
+        kept.append((gradient, index in self._borrowed))
 
     def loss_of(batch):
         return sum(square(ops.ones((1, 64))).sum() * (batch + place) for place, square in enumerate(engine.module))

@@ -40,6 +40,7 @@ def _state_bytes(engine):
             buffer.weights.master,
             gradients.reduced,
             gradients._local,
+            *gradients._borrowed.values(),
             gradients._host_buffer,
         ]
     storages = {t.untyped_storage().data_ptr(): t for t in tensors if isinstance(t, torch.Tensor)}.values()

@@ -86,6 +86,7 @@ def _stored_elements(stage):
         engine.step()
     buffers, total = engine._sharded.buffers, 4 * 48 * 48
     gradients = [part for b in buffers for part in (b.gradients._local, b.gradients.reduced) if part is not None]
+    gradients += [part for buffer in buffers for part in buffer.gradients._borrowed.values()]
     return (
         sum(buffer.weights.shard.numel() for buffer in buffers) / total,
         sum(part.numel() for part in gradients) / total,

@@ -6,7 +6,7 @@ import mmap
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ import torch
 
 from shardwise.distributed.streams import Transfer, finish
 from shardwise.distributed.transports import PeerTransport, write_mean
+
+Run = tuple[int, torch.Tensor]
+"""Where some elements of a buffer start, and those."""
 
 _SLOT_BYTES = 1 << 22
 # Below this, a range travels as fast in a message, and the ranks need not wait for each other.
@@ -97,7 +100,7 @@ class SharedMemoryTransport(PeerTransport):
             return
         ranges, far = full.view(self.size, -1), [peer for peer in self._peers if peer not in near]
         next(distant := self._swap([ranges[self.index]] * len(far), [ranges[peer] for peer in far], far))
-        for part, slots in self._pieces(ranges, 1):
+        for part, slots in self._pieces(ranges.shape[1], full.dtype, 1):
             slots[self.index][0].copy_(ranges[self.index, part])
             self._signal(near)
             for peer in near:
@@ -112,18 +115,30 @@ class SharedMemoryTransport(PeerTransport):
         ranges, far = full.view(self.size, -1), [peer for peer in self._peers if peer not in near]
         received = {peer: self._pool.take(mean.numel(), full.dtype, full.device) for peer in far}
         finish(self._swap([ranges[peer] for peer in far], list(received.values()), far))
-        place = sum(peer < self.index for peer in near)
-        for part, slots in self._pieces(ranges, len(near)):
-            for row, peer in enumerate(near):
-                slots[self.index][row].copy_(ranges[peer, part])
-            self._signal(near)
-            terms = [received[p][part] if p in received else slots[p][place - (p < self.index)] for p in self._peers]
-            write_mean([*terms, ranges[self.index, part]], mean[part])
-        del terms
+        self._reduce([(0, full)], mean, near, received)
         while received:
             self._pool.give_back(received.popitem()[1])
         if not (self._is_only_group and self.ends_at_once(full.nbytes)):
             yield  # all ranks of the mesh must start a reduction's next phase in the same round
+
+    def reduce_runs(self, runs: Sequence[Run], mean: torch.Tensor) -> Transfer:
+        """`reduce_scatter` of a buffer that has not been put together, and that `ends_at_once`. Gaps are left out."""
+        self._reduce(runs, mean, self._peers, {})
+        if not self._is_only_group:
+            yield
+
+    def _reduce(
+        self, runs: Sequence[Run], mean: torch.Tensor, near: Sequence[int], received: Mapping[int, torch.Tensor]
+    ) -> None:
+        own_row = sum(peer < self.index for peer in near)
+        for part, slots in self._pieces(len(mean), runs[0][1].dtype, len(near)):
+            for row, peer in enumerate(near):
+                for place, values in _within(runs, peer * len(mean), part):
+                    slots[self.index][row, place].copy_(values)
+            self._signal(near)
+            terms = [received[p][part] if p in received else slots[p][own_row - (p < self.index)] for p in self._peers]
+            for place, values in _within(runs, self.index * len(mean), part):
+                write_mean([*(term[place] for term in terms), values], mean[part][place])
 
     def ends_at_once(self, size: int) -> bool:
         return size >= _WORTH_SHARING * self.size and len(self._slots.of or ()) == self.size
@@ -135,16 +150,24 @@ class SharedMemoryTransport(PeerTransport):
             self._slots.connect(self)
         return [peer for peer in self._slots.of or () if peer != self.index]
 
-    def _pieces(self, ranges: torch.Tensor, rows: int) -> Iterator[tuple[slice, dict[int, torch.Tensor]]]:
+    def _pieces(self, size: int, dtype: torch.dtype, rows: int) -> Iterator[tuple[slice, dict[int, torch.Tensor]]]:
         """A slot is written again two pieces later. All have read it by then, or they would not have signalled."""
-        slots, length = self._slots, _SLOT_BYTES // (64 * rows) * 64 // ranges.itemsize
+        slots, length = self._slots, _SLOT_BYTES // (64 * rows) * 64 // dtype.itemsize
         assert slots.of
-        for start in range(0, ranges.shape[1], length):
-            count, slots.turn = min(length, ranges.shape[1] - start), 1 - slots.turn
-            views = {peer: own[slots.turn].view(ranges.dtype)[: rows * count] for peer, own in slots.of.items()}
+        for start in range(0, size, length):
+            count, slots.turn = min(length, size - start), 1 - slots.turn
+            views = {peer: own[slots.turn].view(dtype)[: rows * count] for peer, own in slots.of.items()}
             yield slice(start, start + count), {peer: view.view(rows, count) for peer, view in views.items()}
 
     def _signal(self, near: Sequence[int]) -> None:
         sent, *received = torch.zeros(len(near) + 1, 1, dtype=torch.uint8, device="cpu")
         ends = [((peer, byte, False), (peer, sent, True)) for peer, byte in zip(near, received, strict=True)]
         finish(self._post([end for pair in ends for end in pair], _SIGNAL_TAG))
+
+
+def _within(runs: Sequence[Run], offset: int, part: slice) -> Iterator[tuple[slice, torch.Tensor]]:
+    """What lies in `part` of the range that starts at `offset`, and its place there."""
+    first, stop = offset + part.start, offset + part.stop
+    for start, values in runs:
+        if (low := max(start, first)) < (high := min(start + values.numel(), stop)):
+            yield slice(low - first, high - first), values[low - start : high - start]

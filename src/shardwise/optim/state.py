@@ -115,7 +115,7 @@ def _is_plain_shard(tensor: Any) -> TypeGuard[ShardedTensor]:
 def share_outlines(optimizer: Optimizer, layouts: Iterable[StateLayout]) -> None:
     """Show each parameter's state on the ranks that store none of it too. All ranks must be here."""
     sources = {
-        layout: next(iter(layout.cut.parts()), dist.get_rank()) if layout.owner is None else layout.owner
+        layout: layout.cut.first_holder() if layout.owner is None else layout.owner
         for layout in layouts
         if not layout.cut.is_whole
     }

@@ -55,6 +55,12 @@ class Cut:
         parts = {rank: self._part(place) for place, rank in enumerate(self.holders)}
         return {rank: part for rank, part in parts.items() if part.stop > part.start}
 
+    def first_holder(self) -> int:
+        """The rank that has the first element, or this one if there is none."""
+        if self.size and math.prod(self.local_shape):
+            return self.holders[self.start // self.size]
+        return next(iter(self.parts()), dist.get_rank())
+
     def owned_by(self, rank: int, shape: tuple[int, ...]) -> "Cut":
         """For a tensor of this shape that one of the holders has to itself."""
         size = math.prod(shape)

@@ -1,9 +1,12 @@
 """The gradients of one flat buffer, on their way from backward to the rank that owns them."""
 
+from typing import cast
+
 import torch
 
 from shardwise.distributed.groups import ProcessGroups
 from shardwise.distributed.mesh import Axis
+from shardwise.distributed.shared_memory import SharedMemoryTransport
 from shardwise.distributed.streams import Transfer
 from shardwise.distributed.transports import own_range
 from shardwise.offload.disk import evict
@@ -42,8 +45,8 @@ class FlatGradients:
         self._local: torch.Tensor | None = None
         self._in_local: set[int] = set()
         self._dropped: set[int] = set()
-        self._local_is_borrowed = False
-        """It is then the framework's own tensor, which is only read."""
+        self._borrowed: dict[int, torch.Tensor] = {}
+        """The framework's own tensors, which are only read. They are copied into `_local` only if they must be."""
         self.reduced: torch.Tensor | None = None
         """This rank's range, averaged over the ranks that have been heard from."""
         self.used: set[int] = set()
@@ -52,7 +55,7 @@ class FlatGradients:
 
     @property
     def has_local(self) -> bool:
-        return self._local is not None
+        return self._local is not None or bool(self._borrowed)
 
     @property
     def await_reduction(self) -> bool:
@@ -70,8 +73,8 @@ class FlatGradients:
                 self._make_rows_dense()
             return
         gradient = gradient.to_dense()
-        if self._local is None and factor == 1 and self._can_be_sent_as_it_is(gradient):
-            self._local, self._local_is_borrowed = gradient.view(-1), True
+        if self._local is None and index not in self._borrowed and factor == 1 and self._can_be_sent_as_it_is(gradient):
+            self._borrowed[index] = gradient.view(-1)
         else:
             target = self._writable_local()[self._places[index]]
             target = target if target.shape == gradient.shape else target.view(gradient.shape)
@@ -87,21 +90,28 @@ class FlatGradients:
     def scatter(self) -> Transfer:
         """Send off what this rank has so far, which may be nothing but zeros."""
         self._make_rows_dense()
-        buffer = self._take(len(self._layout.whole), self._dtypes.accumulate) if self._local is None else self._local
-        for index, place in enumerate(self._places):
-            if index not in self._in_local:
-                buffer[place].zero_()
-        borrowed = buffer if self._local_is_borrowed else None
+        runs = [(self._places[index].start, values) for index, values in self._borrowed.items()]
+        if is_borrowed := len(runs) == len(self._places):
+            buffer = runs[0][1]
+        else:
+            buffer = self._writable_local()
+            for index, place in enumerate(self._places):
+                if index not in self._in_local:
+                    buffer[place].zero_()
         self._streams.hold(buffer)
-        self._local, self._in_local, self._local_is_borrowed = None, set(), False
+        self._local, self._in_local, self._borrowed = None, set(), {}
         self.replicas_differ = self._replicas is not None
+        length = len(self._layout.whole)
         for transport in self._scatter_over:
             buffer = self._converted(buffer, self._dtypes.reduce)
-            mean = self._take(buffer.numel() // transport.size, self._dtypes.gradient)
-            yield from transport.reduce_scatter(buffer, mean)
-            if buffer is not borrowed:
+            mean = self._take(length // transport.size, self._dtypes.gradient)
+            if len(buffer) == length:
+                yield from transport.reduce_scatter(buffer, mean)
+            else:
+                yield from cast(SharedMemoryTransport, transport).reduce_runs(runs, mean)
+            if not is_borrowed:
                 self._pool.give_back(buffer)
-            buffer = mean
+            buffer, length, is_borrowed, runs = mean, len(mean), False, []
         self._accumulate(buffer)
 
     def average_rows(self, capacity: int) -> None:
@@ -147,6 +157,7 @@ class FlatGradients:
         """Forget one parameter's gradient."""
         self.used.discard(index)
         self._in_local.discard(index)
+        self._borrowed.pop(index, None)
         self._dropped.add(index)
         if not self.used:
             self.clear()
@@ -160,31 +171,28 @@ class FlatGradients:
                 self.reduced[place].zero_()
 
     def clear(self) -> None:
-        for buffer in (None if self._local_is_borrowed else self._local, self.reduced):
+        for buffer in (self._local, self.reduced):
             if buffer is not None:
                 self._give_back(buffer)
         self._local = self.reduced = None
         if self.rows:
             self.rows.clear()
-        self._in_local, self._dropped, self.used = set(), set(), set()
-        self.replicas_differ = self._local_is_borrowed = False
+        self._in_local, self._dropped, self.used, self._borrowed = set(), set(), set(), {}
+        self.replicas_differ = False
 
     def _can_be_sent_as_it_is(self, gradient: torch.Tensor) -> bool:
-        fills_buffer = gradient.numel() == len(self._layout.whole) and gradient.is_contiguous()
-        return (
-            fills_buffer
-            and bool(self._scatter_over)
-            and gradient.dtype == self._dtypes.accumulate == self._dtypes.reduce
-        )
+        """It fills the buffer, or shared memory takes each parameter's from where it is."""
+        if not self._scatter_over or not gradient.dtype == self._dtypes.accumulate == self._dtypes.reduce:
+            return False
+        size = len(self._layout.whole) * gradient.itemsize
+        return gradient.is_contiguous() and (gradient.nbytes == size or self._scatter_over[0].ends_at_once(size))
 
     def _writable_local(self) -> torch.Tensor:
         if self._local is None:
             self._local = self._take(len(self._layout.whole), self._dtypes.accumulate)
-        elif self._local_is_borrowed:
-            self._local, self._local_is_borrowed = (
-                self._take(len(self._local), self._dtypes.accumulate).copy_(self._local),
-                False,
-            )
+        while self._borrowed:
+            index, values = self._borrowed.popitem()
+            self._local[self._places[index]].copy_(values)
         return self._local
 
     def _take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
