@@ -130,10 +130,15 @@ def _architectures():
         ("Olmo2", {}, ATTENTION),
         ("GPTNeoX", {"heads": 3}, ("query_key_value.weight", "dense.weight")),
         ("Gemma2", {"attention": "eager"}, (*ATTENTION, "embed_tokens.weight")),
+        ("Laguna", {"heads": 6, "key_heads": 3, "shared_expert_intermediate_size": 8, **experts}, ("g_proj.weight",)),
         ("Qwen3Moe", experts, ATTENTION),
         ("Llama", {"heads": 1, "key_heads": 1}, MLP),
     ):
         assert_trains_split(_with_random_biases(decoder(kind, **settings)), tensor_config(3), split, steps=1)
+    config = transformers.GPTJConfig(
+        vocab_size=37, n_embd=12, n_layer=1, n_head=3, rotary_dim=2, bos_token_id=1, eos_token_id=1
+    )
+    assert_trains_split(seeded(transformers.GPTJForCausalLM, config), tensor_config(0), ["q_proj.weight"], steps=1)
     dora = _with_lora(decoder("Llama"), use_dora=True)
     assert_trains_split(dora, tensor_config(1), ["lm_head.weight"], steps=1)
 

@@ -75,11 +75,11 @@ class TensorAxis:
             return
         exchanges, tried = Exchanges(group), set[type]()
         for block in self._blocks:
-            SplitBlock(block, exchanges, on_trial=block.is_asked_for and type(block.module) not in tried).install(
+            SplitBlock(block, exchanges, on_trial=block.is_doubtful and type(block.module) not in tried).install(
                 platform
             )
             # Containers share a class, but not their code.
-            if block.is_asked_for and not isinstance(block.module, nn.Sequential):
+            if block.is_doubtful and not isinstance(block.module, nn.Sequential):
                 tried.add(type(block.module))
         layers = [rule.name for block in self._blocks for rule in block.rules]
         Entrances(exchanges, compute_device(self._model.parameters())).install(self._model, layers, platform)

@@ -1,5 +1,6 @@
 """Group the layers that pass split features to each other, and deal those features out to the members."""
 
+import inspect
 import itertools
 import logging
 import math
@@ -72,6 +73,8 @@ class Block:
     layers: list[Layer] = field(default_factory=list)
     attributes: list[tuple[nn.Module, str, int]] = field(default_factory=list)
     """Counts that describe this member's part, for the length of the block's forward."""
+    is_doubtful: bool = False
+    """Its code may not have been written for parts of its layers."""
 
     @property
     def is_asked_for(self) -> bool:
@@ -156,8 +159,10 @@ def _deal_out(model: nn.Module, block: Block, size: int, member: int) -> None:
     holders = list(dict.fromkeys(model.get_submodule(ancestors(rule.name)[0]) for rule in columns))
     inner = next((sum(sizes) for rule, sizes in zip(block.rules, parts, strict=True) if rule.style is Style.ROWS), 0)
     head_size, heads = _count(holders, _HEAD_SIZES), _count(holders, _HEADS)
-    if head_size and not units % head_size:
-        units, heads = units // head_size, inner // head_size
+    # A layer such as a gate may have one feature for each head.
+    if head_size and not any(width % head_size and width * head_size != inner for width in [*widths, inner]):
+        heads = inner // head_size
+        units = math.gcd(*(width if width % head_size else width // head_size for width in widths))
     elif heads:
         units = math.gcd(units, heads, _count(holders, _KEY_HEADS) or heads)
     if heads and any(list(holder.parameters(recurse=False)) for holder in holders) and not block.is_asked_for:
@@ -177,12 +182,17 @@ def _deal_out(model: nn.Module, block: Block, size: int, member: int) -> None:
         else:
             block.layers.append(Layer(rule, _scaled(shares, count, sizes)))
     own = len(shares[member])
+    block.is_doubtful = block.is_asked_for or bool(heads and not any(map(_uses_attention_interface, holders)))
     for holder in holders:
         counts = {"num_key_value_groups": own, **dict.fromkeys(_KEY_HEADS, 1)} if keys else {}
-        for name in (*_HEADS, *_KEY_HEADS, *_WIDTHS) if block.is_asked_for and heads else ():
+        for name in (*_HEADS, *_KEY_HEADS, *_WIDTHS) if block.is_doubtful and heads else ():
             if (whole := _count([holder], [name])) and (name not in _WIDTHS or whole == inner):
                 counts.setdefault(name, whole * own // count)
         block.attributes += [(holder, name, value) for name, value in counts.items() if name in vars(holder)]
+
+
+def _uses_attention_interface(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names
 
 
 def _sharing_key_heads(heads: int, key_heads: int, size: int) -> tuple[list[range], list[range]]:
@@ -207,6 +217,8 @@ def _count(modules: Sequence[nn.Module], names: Sequence[str]) -> int:
 def _part_sizes(rule: Rule) -> list[int]:
     module: Any = rule.module
     base: Any = base_of(module)
+    if rule.unknown_style:
+        raise _UnsplittableError(f"its plan has the unknown style {rule.unknown_style}")
     if rule.style is Style.VOCABULARY:
         only_looks_up = type(base).forward is nn.Embedding.forward
         only_looks_up |= isinstance(base, nn.Embedding) and set(type(base).forward.__code__.co_names) <= _ONLY_SCALES

@@ -118,13 +118,13 @@ class SplitBlock:
         return self._exchanges.summed(layer.rule.name, output.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def _compare_with_whole(self, forward: Forward, args: Args, kwargs: Kwargs) -> None:
-        """A config's rules cannot know how the block's code arranges its heads."""
+        """Rules cannot know how the block's code arranges its heads."""
         assert self._block.module
         args, kwargs = tuple(map(_unless_cache, args)), {name: _unless_cache(value) for name, value in kwargs.items()}
         refusal = UsageError(
-            f"{self._block.name or 'the model'} does not compute the same when tensor_parallel.partition_config splits "
-            "it. Give a fused weight its shape, and let the module take its number of heads from an attribute "
-            "num_heads, or from its layers' outputs and an attribute head_dim"
+            f"{self._block.name or 'the model'} does not compute the same when tensor_parallel splits "
+            "it. In partition_config, skip its layers, or give a fused weight its shape. The module must take its "
+            "number of heads from an attribute num_heads, or from its layers' outputs and an attribute head_dim"
         )
         with torch.no_grad(), contextlib.ExitStack() as stack:
             for module in self._block.module.modules():

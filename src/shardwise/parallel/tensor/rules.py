@@ -34,11 +34,13 @@ class Rule:
     """The number of equal parts that the weight joins, or their sizes. Each is split by itself."""
     is_asked_for: bool = False
     """The config names it, so it is an error if it cannot be followed."""
+    unknown_style: str | None = None
 
 
 # The plan's other styles are for whole parameters, whose gradients need no help here, and for routed experts.
 _OF_PLAN = {
     "colwise": (Style.COLUMNS, 1),
+    "unit_colwise": (Style.COLUMNS, 1),
     "packed_colwise": (Style.COLUMNS, 2),
     "colwise_rep": (Style.GATHERED_COLUMNS, 1),
     "colwise_gather_output": (Style.GATHERED_COLUMNS, 1),
@@ -71,10 +73,10 @@ def rules_for(model: nn.Module, config: Config) -> list[Rule]:
     kinds = {str(part.config.model_type).lower() for part in pretrained.values()}
     given = [each for each in given if not each.model_types or kinds & {kind.lower() for kind in each.model_types}]
     plan = {
-        (re.escape(f"{prefix}.") if prefix else "") + pattern.replace("*", r"\d+"): _OF_PLAN[style]
+        (re.escape(f"{prefix}.") if prefix else "") + pattern.replace("*", r"\d+"): style
         for prefix, part in pretrained.items()
         for pattern, style in (part.tp_plan or {}).items()
-        if style in _OF_PLAN and (section.use_default_specs or not section.layer_specs)
+        if ("colwise" in style or "rowwise" in style) and (section.use_default_specs or not section.layer_specs)
     }
     layers, rules = dict(_layers(model, "", skips_experts=config.expert_parallel.size > 1)), {}
     for name, module in layers.items():
@@ -82,7 +84,7 @@ def rules_for(model: nn.Module, config: Config) -> list[Rule]:
         if match and match.partition_type != "skip":
             rules[module] = _from_config(name, module, match)
         elif not match and (planned := next((plan[p] for p in plan if re.fullmatch(p, name)), None)):
-            rules[module] = Rule(name, module, *planned)
+            rules[module] = _from_plan(name, module, planned)
         elif not match and section.strict_mode and is_linear(base_of(module)):
             raise ConfigError(f"tensor_parallel.partition_config.strict_mode is on, but no rule matches {name}")
     names = {module: name for name, module in layers.items()}
@@ -99,6 +101,12 @@ def _layers(module: nn.Module, name: str, *, skips_experts: bool) -> Iterator[tu
     for key, child in module.named_children():
         if not (skips_experts and key in ("experts", "deepspeed_experts")):
             yield from _layers(child, f"{name}.{key}".lstrip("."), skips_experts=skips_experts)
+
+
+def _from_plan(name: str, module: nn.Module, style: str) -> Rule:
+    if style in _OF_PLAN:
+        return Rule(name, module, *_OF_PLAN[style])
+    return Rule(name, module, Style.ROWS if "rowwise" in style else Style.COLUMNS, unknown_style=style)
 
 
 def _from_config(name: str, module: nn.Module, rule: LayerRule) -> Rule:
