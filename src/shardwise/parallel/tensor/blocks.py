@@ -81,7 +81,9 @@ class Block:
         return any(rule.is_asked_for for rule in self.rules)
 
 
-def plan_blocks(model: nn.Module, rules: Sequence[Rule], size: int, member: int, *, may_be_none: bool) -> list[Block]:
+def plan_blocks(
+    model: nn.Module, rules: Sequence[Rule], size: int, member: int, *, may_be_none: bool = False
+) -> list[Block]:
     """A block of the model's own plan that cannot be split stays whole. For one of the config's, that is an error."""
     blocks, reasons = [], dict[str, list[str]]()
 

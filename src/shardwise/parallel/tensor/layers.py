@@ -19,7 +19,8 @@ from shardwise.sharding.platform import Platform
 from shardwise.sharding.tensors.box import showing_boxes
 
 Forward = Callable[..., Any]
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 # Far above the rounding of half precision, and far below the effect of mixing up heads.
 _LARGEST_ERROR = 0.05
