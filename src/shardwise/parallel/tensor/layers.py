@@ -19,7 +19,8 @@ from shardwise.sharding.platform import Platform
 from shardwise.sharding.tensors.box import showing_boxes
 
 Forward = Callable[..., Any]
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 # Far above the rounding of half precision, and far below the effect of mixing up heads.
 _LARGEST_ERROR = 0.05
@@ -118,13 +119,13 @@ class SplitBlock:
         return self._exchanges.summed(layer.rule.name, output.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def _compare_with_whole(self, forward: Forward, args: Args, kwargs: Kwargs) -> None:
-        """A config's rules cannot know how the block's code arranges its heads."""
+        """Rules cannot know how the block's code arranges its heads."""
         assert self._block.module
         args, kwargs = tuple(map(_unless_cache, args)), {name: _unless_cache(value) for name, value in kwargs.items()}
         refusal = UsageError(
-            f"{self._block.name or 'the model'} does not compute the same when tensor_parallel.partition_config splits "
-            "it. Give a fused weight its shape, and let the module take its number of heads from an attribute "
-            "num_heads, or from its layers' outputs and an attribute head_dim"
+            f"{self._block.name or 'the model'} does not compute the same when tensor_parallel splits "
+            "it. In partition_config, skip its layers, or give a fused weight its shape. The module must take its "
+            "number of heads from an attribute num_heads, or from its layers' outputs and an attribute head_dim"
         )
         with torch.no_grad(), contextlib.ExitStack() as stack:
             for module in self._block.module.modules():
