@@ -1,8 +1,10 @@
 """The experts of transformers' models, dealt out to the ranks."""
 
+import importlib
 import runpy
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -11,8 +13,9 @@ import torch.distributed as dist
 from long_sequences import batch_of, decoder, loss_on
 from mixtures import assert_mixture_trains_like_twin, mixture, one_sided, split
 from ranks import run_ranks
+from torch import nn
 from torch.nn.functional import cross_entropy
-from twin import STAGES, Twin, engine_for
+from twin import STAGES, Twin, assert_trains_like_twin, engine_for, inputs, seeded
 
 import shardwise
 from shardwise.config.validation import review_config
@@ -200,3 +203,39 @@ def _example():
 
 def test_the_example_learns_to_count():
     assert max(run_ranks(2, _example)) < 2.5  # it starts near 4.6
+
+
+class Routed(nn.Module):
+    """Its experts in a layer of our own. The last choice is of no expert, and rank 0's first batch is empty."""
+
+    def __init__(self, package, name, **sizes):
+        super().__init__()
+        config = SimpleNamespace(hidden_size=5, moe_intermediate_size=7, _experts_implementation="eager", **sizes)
+        self.experts = getattr(importlib.import_module(f"transformers.models.{package}.modeling_{package}"), name)(
+            config
+        )
+        self.router = nn.Linear(5, 4)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.5)
+
+    def forward(self, x):
+        weights, choices = self.router(x).softmax(1).topk(2)
+        return self.experts(x, choices, weights) * weights[:, :1]
+
+
+def _other_forms():
+    def loss_of(model, rank, batch):
+        return (model(inputs(rank, batch)[: 4 * (rank + batch)]) - 1).square().sum()
+
+    ungated = {"n_routed_experts": 3, "moe_latent_size": None, "mlp_hidden_act": "relu2"}
+    normed = {"num_local_experts": 3, "moe_hidden_size": 5, "hidden_act": "silu", "post_norm_eps": 1e-3}
+    for model in (
+        seeded(Routed, "nemotron_h", "NemotronHExperts", **ungated),
+        seeded(Routed, "muse_spark", "MuseSparkExperts", **normed),
+        seeded(Routed, "ergo", "ErgoExperts", num_experts=3, rms_norm_eps=1e-3),
+    ):
+        assert_trains_like_twin(model, split(3), loss_of, steps=2)
+
+
+def test_experts_without_a_gate_or_with_a_norm_and_an_empty_batch():
+    run_ranks(2, _other_forms)
