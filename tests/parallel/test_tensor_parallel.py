@@ -1,6 +1,8 @@
 """Layers that a tensor group splits train as they do in one process."""
 
+import runpy
 import time
+from pathlib import Path
 
 import peft
 import pytest
@@ -43,7 +45,9 @@ def _beside_data_parallelism():
         config = tensor_config(stage, shardwise=RECOMPUTE if stage % 2 else {})
         assert_trains_split(decoder("Qwen3", tie_word_embeddings=True), config, (*ATTENTION, "embed_tokens.weight"))
     for stage in (1, 3):
-        model = _with_random_biases(_with_lora(decoder("Llama", attention_bias=True), lora_bias=stage == 1))
+        model = _with_random_biases(
+            _with_lora(decoder("Llama", attention_bias=True, mlp_bias=True), lora_bias=stage == 1)
+        )
         assert_trains_split(
             model, tensor_config(stage), ("q_proj.lora_B.default.weight", "o_proj.lora_A.default.weight")
         )
@@ -77,7 +81,9 @@ def _overflow():
 
 def _with_sequences():
     for stage in (1, 3):
-        config = tensor_config(stage, sequence_parallel_size=2, shardwise=RECOMPUTE if stage == 3 else {})
+        config = tensor_config(stage, sequence_parallel_size=2)
+        if stage == 3:  # the slices then have different numbers of tiles, and so of exchanges
+            config["shardwise"] = {**RECOMPUTE, "tiled_mlp": True, "tile_size": 3}
         assert_trains_split(decoder("Qwen3", 6, 3 if stage == 3 else 1), config, ("q_proj.weight", *MLP))
     with pytest.raises(shardwise.ConfigError, match="sequences that the script cuts"):
         engine_for(decoder("Llama"), tensor_config(2), mesh_param=(2, 2))
@@ -202,7 +208,19 @@ def _generation_and_inputs():
             call(prompt.roll(dist.get_rank(), 1))
 
 
+class FeedsItself(nn.Module):
+    """Its first logits are not the last thing that is split."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = decoder("Llama", num_hidden_layers=1)
+
+    def forward(self, tokens):
+        return self.inner(inputs_embeds=self.inner(tokens).logits[..., :16], labels=tokens).loss
+
+
 def _exchanges():
+    assert_trains_split(FeedsItself(), tensor_config(1), MLP, loss_of=lambda model, batch: model(batch["input_ids"]))
     model, labels, swap = decoder("Llama"), [], PeerGroup.swap
     engine = engine_for(model, tensor_config(1))
     with pytest.MonkeyPatch.context() as patch:
@@ -253,3 +271,11 @@ def test_dropout_generation_inputs_and_start_up():
 def test_wrong_sections_are_named(section, message):
     with pytest.raises(shardwise.ConfigError, match=message):
         validate_config(tensor_config(0, section=section))
+
+
+def _example():
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tensor_parallel.py"))["counted"].tolist()
+
+
+def test_the_example_learns_to_count():
+    assert run_ranks(2, _example) == [[list(range(7, 15))]] * 2

@@ -19,6 +19,7 @@ from shardwise.distributed.watchdog import Patience
 from shardwise.errors import RankMismatchError
 
 _EXCHANGE = " exchange for "
+_TENSOR = f"the {Dim.TENSOR.value}{_EXCHANGE}"
 _SHARED = {Dim.SEQUENCE: "sequences", Dim.TENSOR: "layers", Dim.EXPERT: "experts"}
 _PLACES = {Level.BACKWARD: "the end of backward", Level.EXITED: "its exit"}
 _LONGEST_LABEL = 150
@@ -171,7 +172,9 @@ class PeerGroup:
 
         Without a label, they are known to be.
         """
-        coordinator = self._coordinator
+        # Where forward has no rounds the lock stays free, so that the watchdog can stand in for this rank while a
+        # member reads weights alone.
+        coordinator = self._coordinator if self._rounds_in_forward or internals.in_backward() else None
         with coordinator.lock if coordinator else contextlib.nullcontext(), internals.without_dispatch_modes():
             if label is not None:
                 self._meet(self._exchange + label.encode("ascii", "replace").decode()[-_LONGEST_LABEL:])
@@ -198,12 +201,16 @@ class PeerGroup:
             is_stuck = BLOCKED in elsewhere and time.monotonic() - unblocked_at >= self._stalls.report_after / 4
             # A member that waits at the end of a pass may yet come, but goes on only if this rank waits like it.
             level = max((call.level for call in elsewhere if call.level != Level.ABSENT), default=Level.RUNNING)
-            if is_stuck or level >= Level.BACKWARD or any(_EXCHANGE in call.name for call in elsewhere):
+            if is_stuck or level >= Level.BACKWARD or any(map(self._rules_out_coming, elsewhere)):
                 places = [_PLACES.get(call.level) or call.name or "the model" for call in calls]
                 raise RankMismatchError(
                     f"{self._sharing}, and must all run the same layers forward "
                     f"and backward, but counting within the group, {describe_by_rank(places)}"
                 )
+
+    def _rules_out_coming(self, call: Call) -> bool:
+        """Members of other axes may have more tiles, and so more tensor exchanges. Those of a tensor group may not."""
+        return _EXCHANGE in call.name and (self._exchange == _TENSOR or not call.name.startswith(_TENSOR))
 
     def _share(self, numbers: Sequence[int]) -> list[list[float]]:
         table = torch.tensor([numbers] * self.size, dtype=torch.float64, device="cpu")
