@@ -206,7 +206,7 @@ def test_the_example_learns_to_count():
 
 
 class Routed(nn.Module):
-    """Its experts in a layer of our own. The last choice is of no expert, and rank 0's first batch is empty."""
+    """Three of transformers' experts in a layer of our own. The router's fourth choice is of no expert."""
 
     def __init__(self, package, name, **sizes):
         super().__init__()
@@ -220,12 +220,15 @@ class Routed(nn.Module):
 
     def forward(self, x):
         weights, choices = self.router(x).softmax(1).topk(2)
-        return self.experts(x, choices, weights) * weights[:, :1]
+        return self.experts(x, choices, weights)
 
 
 def _other_forms():
     def loss_of(model, rank, batch):
-        return (model(inputs(rank, batch)[: 4 * (rank + batch)]) - 1).square().sum()
+        x = inputs(rank, batch)
+        if rank == batch == 0:  # not every plain module takes an empty batch
+            return model(x[:0]).sum() if isinstance(model, shardwise.Engine) else 0 * model(x).sum()
+        return (model(x) - 1).square().sum()
 
     ungated = {"n_routed_experts": 3, "moe_latent_size": None, "mlp_hidden_act": "relu2"}
     normed = {"num_local_experts": 3, "moe_hidden_size": 5, "hidden_act": "silu", "post_norm_eps": 1e-3}
@@ -235,7 +238,9 @@ def _other_forms():
         seeded(Routed, "ergo", "ErgoExperts", num_experts=3, rms_norm_eps=1e-3),
     ):
         assert_trains_like_twin(model, split(3), loss_of, steps=2)
+    grouped._has_kernel = lambda *_: True  # as on a GPU that has one
+    assert_mixture_trains_like_twin(mixture(), split(3, zero={"stage3_max_reuse_distance": 0}))
 
 
-def test_experts_without_a_gate_or_with_a_norm_and_an_empty_batch():
+def test_experts_of_other_forms_an_empty_batch_and_the_grouped_product():
     run_ranks(2, _other_forms)

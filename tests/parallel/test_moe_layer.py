@@ -11,6 +11,7 @@ from twin import STAGES, Twin, config_for, engine_for, seeded
 
 import shardwise
 from shardwise.errors import ConfigError, UsageError
+from shardwise.integrations.alias.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from shardwise.parallel.experts.layer import MoE
 
 EXPERTS = 4
@@ -86,6 +87,8 @@ def _train_and_resume(folder):
         engine = start(whole, size, stage, shardwise={"recompute_activations": stage == 2})
         train(engine, twin, size, range(2))
         engine.save_checkpoint(folder / str(stage))
+        exported = get_fp32_state_dict_from_zero_checkpoint(folder / str(stage))
+        torch.testing.assert_close(exported, dict(twin.model.state_dict()), rtol=0, atol=1e-5)
         (later := start(whole, later_size, 3 - stage)).load_checkpoint(folder / str(stage))
         train(later, twin, later_size, range(2, 4))  # with the momentum of each expert
 
