@@ -26,9 +26,9 @@ def python(folder, body, path=()):
 def installed(tmp_path):
     """A folder in which another `deepspeed` is installed."""
     site = tmp_path / "site"
-    (site / "deepspeed" / "moe").mkdir(parents=True)
+    (site / "deepspeed" / "inference").mkdir(parents=True)
     (site / "deepspeed" / "__init__.py").write_text("__version__ = '0.1'")
-    (site / "deepspeed" / "moe" / "__init__.py").touch()
+    (site / "deepspeed" / "inference" / "__init__.py").touch()
     (site / "deepspeed-0.1.dist-info").mkdir()
     (site / "deepspeed-0.1.dist-info" / "METADATA").write_text("Name: deepspeed\nVersion: 0.1\n")
     return site
@@ -45,7 +45,7 @@ def test_the_alias_answers_for_the_package_and_explains_what_it_lacks(tmp_path, 
         assert importlib.util.find_spec("deepspeed") and not hasattr(deepspeed, "init_inference")
         assert "torch" not in sys.modules
         print(deepspeed.__version__, importlib.metadata.version("deepspeed"))
-        for line in ["deepspeed.init_inference", "import deepspeed.moe.layer", "import deepspeed.utils.nonesuch"]:
+        for line in ["deepspeed.init_inference", "import deepspeed.inference.engine", "import deepspeed.utils.nonesuch"]:
             try:
                 exec(line)
             except (AttributeError, ImportError) as error:
@@ -55,7 +55,7 @@ def test_the_alias_answers_for_the_package_and_explains_what_it_lacks(tmp_path, 
     assert status == 0, output
     versions, *errors = output.splitlines()
     assert versions == "0.20.3 0.20.3"
-    for error, name in zip(errors, ["init_inference", "moe", "utils.nonesuch"], strict=True):
+    for error, name in zip(errors, ["init_inference", "inference", "utils.nonesuch"], strict=True):
         assert f"Shardwise does not offer deepspeed.{name};" in error
 
 

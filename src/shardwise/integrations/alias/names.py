@@ -159,6 +159,7 @@ MODULES = {".".join(path[: end + 1]): _PATHS.get(path[: end + 1], {}) for path i
 
 _INSTEAD = {
     r"zero_to_fp32\.": "use `shardwise export`",
+    r"\bmoe\b": "of deepspeed.moe it has layer.MoE and utils",
     r"\b(pipe|Pipeline\w+|moe|tp_model_init|module_inject)\b": "it has no pipeline, tensor or expert parallelism",
     "[Ii]nference": "it only trains, and `shardwise export` gives weights for an inference engine",
     "autotuning": "use `shardwise plan`",
