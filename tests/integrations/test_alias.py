@@ -45,7 +45,7 @@ def test_the_alias_answers_for_the_package_and_explains_what_it_lacks(tmp_path, 
         assert importlib.util.find_spec("deepspeed") and not hasattr(deepspeed, "init_inference")
         assert "torch" not in sys.modules
         print(deepspeed.__version__, importlib.metadata.version("deepspeed"))
-        for line in ["deepspeed.init_inference", "import deepspeed.inference.engine", "import deepspeed.utils.nonesuch"]:
+        for line in ["deepspeed.init_inference", "import deepspeed.inference", "import deepspeed.utils.nonesuch"]:
             try:
                 exec(line)
             except (AttributeError, ImportError) as error:
