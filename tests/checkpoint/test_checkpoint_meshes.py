@@ -17,6 +17,7 @@ import shardwise
 from shardwise import PipelineModule
 from shardwise.checkpoint.export import export
 from shardwise.checkpoint.finding import open_checkpoint
+from shardwise.parallel.experts.layer import MoE
 from shardwise.sharding.boxes import Division
 
 RANKS = MICRO_BATCHES = 4
@@ -119,6 +120,7 @@ def _split_by_the_script(stage):
     """Each rank's `stack` is only two pieces of the whole one."""
     model, boxes = Separable(), boxes_of(SHAPES["stack"], 2, ((range(1), range(2, 4)), (range(1, 2), range(4, 6))))
     model.stack = torch.nn.Parameter(boxes.box_of(model.stack.detach()).clone())
+    model.register_buffer("place", torch.zeros(()))
     with dividing({model.stack: Division(boxes, script_holds_box=True)}):
         return engine_for(model, config_for(stage, 2), adamw)
 
@@ -126,14 +128,43 @@ def _split_by_the_script(stage):
 def _to_and_from_a_model_that_splits_itself(root):
     for stage in (0, 3):
         train(_split_by_the_script(stage), range(3)).save_checkpoint(root)
-        (whole := separable_engine("rows", 2, seed=1)).load_checkpoint(root)
+        (whole := separable_engine("rows", 2, seed=1)).load_checkpoint(root, load_module_strict=False)
         train(whole, range(3, 5)).save_checkpoint(root)
-        (split := _split_by_the_script(3 - stage)).load_checkpoint(root)
+        (split := _split_by_the_script(3 - stage)).load_checkpoint(root, load_module_strict=False)
         train(split, range(5, 8)).save_checkpoint(root)
-        weights = {name: stored.read() for name, stored in open_checkpoint(root).weights.items()}
+        weights = {name: open_checkpoint(root).weights[name].read() for name in SHAPES}
         torch.testing.assert_close(weights, plain_run(8))
         dist.barrier()
 
 
-def test_a_model_that_splits_itself_is_stored_whole(tmp_path):
-    run_ranks(RANKS, _to_and_from_a_model_that_splits_itself, tmp_path)
+def _with_numbered_experts(size):
+    """Also the number that each of this rank's experts has in the layer."""
+    expert = torch.nn.Linear(2, 2)
+    expert.register_buffer("number", torch.zeros(()))
+    engine = engine_for(MoE(2, expert, 4, size), config_for(1))
+    own = engine.module.deepspeed_moe.experts.deepspeed_experts
+    return engine, dict(enumerate(own, dist.get_rank() % size * len(own)))
+
+
+def _save_buffers_of_parts(root):
+    _to_and_from_a_model_that_splits_itself(root / "weights")
+    (split := _split_by_the_script(1)).module.place.fill_(dist.get_rank() % 2)
+    split.save_checkpoint(root / "split")
+    engine, experts = _with_numbered_experts(4)
+    for number, expert in experts.items():
+        expert.number.fill_(number)
+    engine.save_checkpoint(root / "experts")
+
+
+def _load_buffers_of_parts(root):
+    (split := _split_by_the_script(1)).load_checkpoint(root / "split")
+    assert split.module.place == dist.get_rank()
+    for size in (1, 2):
+        engine, experts = _with_numbered_experts(size)
+        engine.load_checkpoint(root / "experts")
+        assert [int(expert.number) for expert in experts.values()] == list(experts)
+
+
+def test_a_model_that_splits_itself_is_stored_whole_and_its_parts_keep_their_buffers(tmp_path):
+    run_ranks(RANKS, _save_buffers_of_parts, tmp_path)
+    run_ranks(2, _load_buffers_of_parts, tmp_path)

@@ -36,6 +36,8 @@ def _fitted(raw, folder):
             block[key] = min(value, dist.get_world_size())
         elif name == "compile.backend":  # the default needs a C++ compiler, and a minute
             block[key] = "aot_eager"
+    if "tensor_parallel" in raw:  # the model has no plan of its own
+        raw["tensor_parallel"]["partition_config"] = {"layer_specs": [{"patterns": [r"first\.weight"]}]}
     return raw
 
 
@@ -55,7 +57,7 @@ def _train_or_refuse(paths, folder):
         while updates < 2:
             assert engine.micro_steps < 50, path.name
             rate = engine.get_lr()[0]
-            x = inputs(dist.get_rank(), engine.micro_steps).to(model.first.weight.dtype)
+            x = inputs(dist.get_rank() % engine.dp_world_size, engine.micro_steps).to(model.first.weight.dtype)
             engine.backward((engine(x).float() - 1).square().mean())
             engine.step()
             updates += engine.was_step_applied() and rate > 0

@@ -101,5 +101,7 @@ def test_check_counts_the_ranks_of_every_axis(capsys, tmp_path):
     found = report(_config(3, 2, 2, 2), strict=True)
     assert found["ok"] and found["world_size"] == 8
     assert "autoep_size 2 does not divide" in report(_config(3, 2, 2, 2), world_size=4)["errors"][0]["message"]
+    as_in_deepspeed = _config(tensor=2, train_batch_size=4, gradient_accumulation_steps=1)
+    assert report(as_in_deepspeed, world_size=4)["settings"]["train_batch_size"] == 2
     in_groups = _config(pipeline=2, zero_optimization={"stage": 3, "mics_shard_size": 4})
     assert "mics_shard_size 4 does not divide the 2" in report(in_groups, world_size=4)["errors"][0]["message"]

@@ -52,6 +52,7 @@ def plan_model(
             if checkpoint.weights[name].shape == region_of(parameter).shape and parameter.trainable:
                 yield functools.partial(_restore_precision, parameter, checkpoint.weights[name])
         return
+    rank = rank if training.is_arranged_like(checkpoint) else _rank_with_the_same_box(checkpoint, names)
     own_buffers, extras = checkpoint.record("buffers", rank) or {}, checkpoint.record("extra_state", rank) or {}
     if len(checkpoint.stage_leaders) > 1 and not extras.keys() >= training.extras.keys():
         extras = extra_state_of(checkpoint) | extras
@@ -75,6 +76,16 @@ def plan_model(
             yield functools.partial(buffer.copy_, value)
     if extras := {key: value for key, value in extras.items() if key in training.extras}:
         yield functools.partial(training.module.load_state_dict, extras, strict=False)
+
+
+def _rank_with_the_same_box(checkpoint: Checkpoint, names: dict[ShardedParameter, str]) -> int:
+    """In a model that splits itself, buffers may belong to a rank's part too."""
+    for parameter, name in names.items():
+        division = parameter.spec.division
+        is_own_box = division.script_holds_box and not division.stored_as
+        if division.boxes and is_own_box and region_of(parameter).box in checkpoint.weights[name].boxes:
+            return division.boxes.holders[division.boxes.own][0]
+    return 0
 
 
 def _resized_buffers(

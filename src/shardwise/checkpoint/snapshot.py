@@ -69,12 +69,13 @@ class Snapshot:
 
     def add_buffers(self) -> None:
         first_names: dict[int, str] = {}
+        first_rank = self._rank - self._training_state.sharded.coordinator.rank
         for name, buffer in self._training_state.buffers.items():
             if first_names.setdefault(id(buffer), name) != name:
                 self.ties[name] = first_names[id(buffer)]
                 continue
             self.weights[name] = "buffer"
-            if self._training_state.sharded.coordinator.rank == 0:
+            if self._rank == self._training_state.buffer_writers.get(name, first_rank):
                 self._add_whole(weight_key(name), buffer)
 
     def outline(self) -> dict[str, Any]:

@@ -119,6 +119,9 @@ class TrainingState:
                     raise CheckpointError(f"{name} was replaced after the model was sharded; call initialize again")
                 self.parameters[name] = parameter
                 self.extras.pop(parameter.name, None)
+        self.buffer_writers: dict[str, int] = {}
+        """The rank that saves a buffer, where that is not the stage's first."""
+        self._rename_buffers_like_their_experts()
         self.groups: list[list[Member]] = []
         self.held: dict[ShardedParameter, Held] = {}
         """Of the parameters that the optimizer trains."""
@@ -194,6 +197,21 @@ class TrainingState:
             both_tensors = isinstance(value, torch.Tensor) and isinstance(kept.get(key), torch.Tensor)
             kept[key] = value.to(kept[key].device) if both_tensors else value
         self.optimizer.state.update(kept)
+
+    def _rename_buffers_like_their_experts(self) -> None:
+        renamed: dict[str, tuple[str, int]] = {}
+        for parameter in self.sharded.parameters:
+            own, division = plain_name(parameter.name).split("."), parameter.spec.division
+            if division.boxes and division.stored_as and (stored := division.stored_as.split(".")) != own:
+                while own[-1] == stored[-1]:
+                    own, stored = own[:-1], stored[:-1]
+                renamed[".".join(own)] = ".".join(stored), division.boxes.holders[division.boxes.own][0]
+        buffers, self.buffers = self.buffers, {}
+        for name, buffer in buffers.items():
+            if module := next((module for module in renamed if name.startswith(f"{module}.")), None):
+                name = renamed[module][0] + name.removeprefix(module)
+                self.buffer_writers[name] = renamed[module][1]
+            self.buffers[name] = buffer
 
     def _parameter(self, value: Any) -> ShardedParameter | None:
         parameter = sharded_parameter(value) if isinstance(value, torch.Tensor) else None

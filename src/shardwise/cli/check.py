@@ -46,9 +46,13 @@ def _report(file: str, strict: bool, world_size: int | None) -> dict[str, Any]:
     from shardwise.config.batch import data_parallel_size, smallest_world_size, solve_batch_sizes
     from shardwise.config.reading import read_config
     from shardwise.config.shards import shard_sizes
+    from shardwise.config.tensor_parallel import counting_groups_once
     from shardwise.config.validation import review_config
 
-    review = review_config(read_config(file, allow_repeats=True), strict=strict)
+    raw = read_config(file, allow_repeats=True)
+    if world_size:
+        raw = counting_groups_once(raw, review_config(raw).config.tensor_parallel.size, world_size)
+    review = review_config(raw, strict=strict)
     config, findings = review.config, review.findings
     ranks = world_size or smallest_world_size(config)
     settings = {name: value for name, value in flattened(config.model_dump()) if name not in review.auto}

@@ -9,6 +9,7 @@ from shardwise.config.auto import BATCH_KEYS, MICRO, TOTAL, Caller, auto_keys, f
 from shardwise.config.foreign import current_name
 from shardwise.config.reading import without_lines
 from shardwise.config.schema import Config
+from shardwise.config.tensor_parallel import counting_groups_once
 from shardwise.config.validation import Review, review_config
 from shardwise.planning.estimate import Estimate, Job, estimate_for
 
@@ -54,6 +55,7 @@ def starting_config(raw: Mapping[str, Any] | None, job: Job) -> tuple[dict[str, 
     base["zero_optimization"] = zero
     if all(base.get(key) in (None, "auto") for key in (TOTAL, MICRO)):
         base[MICRO] = 1
+    base = counting_groups_once(base, review_config(base).config.tensor_parallel.size, job.ranks)
     review = review_config(base, _caller(job, base))
     review.awaited.clear()  # a learning rate and the like change no size
     review.accept(quiet=True)
