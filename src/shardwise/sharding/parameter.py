@@ -50,6 +50,8 @@ class ShardedParameter:
     """Its place in the buffer."""
     number: int
     """Its place in the model, which is the same on all ranks."""
+    is_table = False
+    """Only embeddings hold it, so backward needs none of its weights."""
 
     def __init__(self, name: str, tensor: nn.Parameter, spec: ParameterSpec, *, trainable: bool) -> None:
         self.name = name
@@ -429,7 +431,9 @@ class ShardedParameter:
         if gradient is not None:
             if gradient.shape != self.shape:
                 self.displaced()  # which names the resize
-            self.receive_gradient(gradient.detach().to_dense(), of_all_boxes=self.spec.boxes is not None)
+            keeps_rows = self.buffer.gradients.rows is not None and not (self.hooks or self.post_hooks)
+            gradient_to_keep = gradient.detach() if keeps_rows else gradient.detach().to_dense()
+            self.receive_gradient(gradient_to_keep, of_all_boxes=self.spec.boxes is not None)
             self.model.gradients.lack_their_graph |= gradient.requires_grad
 
 
