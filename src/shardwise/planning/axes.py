@@ -54,7 +54,7 @@ def _tensor_cuts(outline: Outline, config: Config) -> _Cuts:
     if outline.method == "QLoRA":
         raise ConfigError("tensor_parallel cannot split 4-bit weights")
     if not isinstance(model, nn.Sequential):
-        blocks = plan_blocks(model, rules_for(model, config), size, 0)
+        blocks = plan_blocks(model, rules_for(model, config), size, 0, may_be_none=False)
         return (cut for block in blocks for layer in block.layers for cut in layer.cuts())
     # It stands for a usual transformers decoder.
     parts = list(model)[1:-1] if tiles_loss(config) else list(model)
