@@ -158,7 +158,7 @@ def _any_layers():
     def unused_copy():
         return [
             *layers(2)[:-1],
-            TiedLayerSpec("words", nn.Embedding, forward_fn=lambda _, x: x),
+            TiedLayerSpec("words", nn.Embedding, WORDS, WIDTH, forward_fn=lambda _, x: x),
             nn.Linear(WIDTH, WORDS),
         ]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardwise.distributed.coordinator import Call, Level
 from shardwise.engine.backward import BackwardDriver
 from shardwise.engine.compute import Compute
 from shardwise.errors import NonFiniteGradientsError, UsageError
@@ -21,6 +22,7 @@ from shardwise.parallel.pipeline.schedule import Pass, Tick, evaluation_ticks, t
 from shardwise.parallel.pipeline.ties import Ties
 from shardwise.sharding.model import ShardedModel
 
+_END_OF_FORWARD = Call(Level.COLLECTIVE, "the end of a pipeline stage's forward")
 _HAS_DATA, _RAN_OUT, _HAS_NO_ITERATOR = range(3)
 
 
@@ -171,6 +173,9 @@ class PipelineRunner:
                 elif 0 <= consumer.chunk <= self._last_chunk:
                     outgoing.append((self._module.stage_of_chunk[consumer.chunk], result))
                 del result
+                if not work.is_backward:  # a rank that waits for another stage serves no weights to its own
+                    with self._model.timeline.waiting():
+                        self._model.coordinator.wait(_END_OF_FORWARD)
             with self._model.timeline.waiting():
                 values = self._link.trade(outgoing, [sender for sender, _ in tick.arrivals])
             inbox.update(zip((consumer for _, consumer in tick.arrivals), values, strict=True))
