@@ -1,5 +1,11 @@
 """Pipeline, tensor and data parallelism at once on eight ranks, and experts among them."""
 
+import contextlib
+import random
+import time
+
+import torch
+import torch.distributed as dist
 from pipelines import WIDTH, Block, Job, layers
 from ranks import run_ranks
 from torch import nn
@@ -34,6 +40,17 @@ def _local_shapes(job, ending):
     return {p.spec.local_shape for p in job.engine._sharded.parameters if p.name.endswith(ending)}
 
 
+def _dawdling():
+    """Ranks fall behind each other while split blocks are compared with whole ones, and so read weights alone."""
+    pauses = random.Random(dist.get_rank())
+
+    def pause(module, _):
+        if isinstance(module, nn.Linear) and not torch.is_grad_enabled():
+            time.sleep(pauses.choice([0] * 5 + [0.1, 0.4]))
+
+    return nn.modules.module.register_module_forward_pre_hook(pause)
+
+
 def _three_axes(folder):
     for zero in STAGES:
         recompute = {"recompute_activations": zero == 3}
@@ -56,7 +73,8 @@ def _three_axes(folder):
     for zero in (1, 3):
         job = Job(2, zero, mixtures, count=2, tensor_parallel=tensor(), expert_parallel=EXPERTS)
         assert _local_shapes(job, "experts.down_proj") == {(2, WIDTH, 5)}
-        job.assert_trains_alike()
+        with _dawdling() if zero == 1 else contextlib.nullcontext():
+            job.assert_trains_alike()
 
     job.engine.save_checkpoint(folder)
     resumed = Job(4, 1, mixtures, count=2)

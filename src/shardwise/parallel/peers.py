@@ -20,6 +20,7 @@ from shardwise.errors import RankMismatchError
 
 _EXCHANGE = " exchange for "
 _TENSOR = f"the {Dim.TENSOR.value}{_EXCHANGE}"
+_EXPERT = f"the {Dim.EXPERT.value}{_EXCHANGE}"
 _SHARED = {Dim.SEQUENCE: "sequences", Dim.TENSOR: "layers", Dim.EXPERT: "experts"}
 _PLACES = {Level.BACKWARD: "the end of backward", Level.EXITED: "its exit"}
 _LONGEST_LABEL = 150
@@ -78,7 +79,8 @@ class PeerGroup:
         self._stalls = groups.stalls
         self.device = groups.device
         # Ranks that share experts have batches of their own, so one may have gone on to a round while another is here.
-        self._rounds_in_forward = gathers or self.size == len(groups.ranks) or dim is Dim.EXPERT
+        # Their rounds need every rank, so the other axes must then serve them too.
+        self._rounds_in_forward = gathers or self.size == len(groups.ranks) or dims.expert > 1
         self.node_after_exchanges = 0
         self._exchange = f"the {dim.value}{_EXCHANGE}"
         self._sharing = f"ranks {list(self._members)} share {_SHARED[dim]}"
@@ -210,7 +212,9 @@ class PeerGroup:
 
     def _rules_out_coming(self, call: Call) -> bool:
         """Members of other axes may have more tiles, and so more tensor exchanges. Those of a tensor group may not."""
-        return _EXCHANGE in call.name and (self._exchange == _TENSOR or not call.name.startswith(_TENSOR))
+        if self._exchange == _TENSOR:  # a member's experts may hold it back, while those of this rank have finished
+            return _EXCHANGE in call.name and not call.name.startswith(_EXPERT)
+        return _EXCHANGE in call.name and not call.name.startswith(_TENSOR)
 
     def _share(self, numbers: Sequence[int]) -> list[list[float]]:
         table = torch.tensor([numbers] * self.size, dtype=torch.float64, device="cpu")
