@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import runpy
 from pathlib import Path
 from unittest import mock
 
@@ -102,6 +103,18 @@ def _into_boxes():
 
 def test_version_1_and_deepspeed_load_into_boxes():
     run_ranks(2, _into_boxes)
+
+
+def test_layouts_do_not_grow_with_the_ranks_and_a_rank_finds_only_its_own_files(tmp_path):
+    simulated = runpy.run_path(str(DATA.parents[1] / "benchmarks" / "large_checkpoint.py"))
+    for ranks, tensor in itertools.product((64, 512), (1, 4)):
+        simulated["write_manifest"](tmp_path, list(simulated["reports_of"](ranks, tensor, 2)))
+        for rank in (0, 37, ranks - 1):
+            regions = simulated["regions_of"](rank, ranks, tensor, 2)
+            checkpoint, pieces = simulated["open_and_locate"](tmp_path, regions)
+            assert [(p.start, p.stop) for p in pieces[::3]] == [(each.start, each.stop) for each in regions.values()]
+            assert all(f"-rank{rank:05}-" in piece.file for piece in pieces)
+        assert max(len(box.runs) for layout in checkpoint.manifest.layouts for box in layout.boxes) <= 3
 
 
 def _version_2():

@@ -86,6 +86,11 @@ def _other_stage_counts(root):
     plain = engine_for(Plain(_ready_made()), config_for(3), _by_size)
     plain.load_checkpoint(root / "last")
     job.twin.assert_matches(plain)
+    plain.set_train_batch_size(2 * plain.train_batch_size())
+    plain.backward(loss_fn(plain(micro_batch(0, 0)[0]), micro_batch(0, 0)[1]))
+    plain.step()
+    plain.save_checkpoint(root / "inside a window")
+    _resumed(job, root / "inside a window", 2, 2, specs=_ready_made, optimizer=_by_size).assert_trains_alike(1)
     with pytest.raises(CheckpointError, match=r"the model lacks 4\."):
         Job(2, 1, lambda: layers(3, Shifted), optimizer=_by_size).engine.load_checkpoint(root / "_shifted0")
 
@@ -97,7 +102,12 @@ def _other_stage_counts(root):
     job.engine.train_batch(job.next_batches()[0])
     for group in job.engine.optimizer.param_groups:
         group["lr"] /= 2
+    job.engine.lr_scheduler = torch.optim.lr_scheduler.StepLR(job.engine.basic_optimizer, 5)
     job.engine.save_checkpoint(root / "uneven")
+    whole = Job(1, 1, uneven, optimizer=_without_empty_groups).engine
+    whole.lr_scheduler = torch.optim.lr_scheduler.StepLR(whole.basic_optimizer, 5)
+    with pytest.raises(CheckpointError, match="stages had different parameter groups"):
+        whole.load_checkpoint(root / "uneven")
     for stages in (1, 2):
         resumed = _resumed(job, root / "uneven", stages, 2, specs=uneven, optimizer=_without_empty_groups)
         assert resumed.engine.get_lr() == [0.005, 0.015][: 2 if resumed.engine.is_last_stage() else 1]

@@ -60,6 +60,7 @@ def _plan_and_run(folder, cases):
     for zero, settings in cases:
         zero = {"stage3_param_persistence_threshold": 100, **zero}
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **ADAM, **settings}
+        config["shardwise"] = {"shared_memory": False}  # so that all traffic is sent, and counted
         model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
         engine = shardwise.initialize(model=model, config=config)[0]
         tokens, held = torch.arange(8)[None], []
