@@ -109,7 +109,27 @@ def _saved_by_one_rank(folder):
         engine.step()
 
 
+def _with_muon():
+    """Split and whole parameters have different holders, and one owner each."""
+
+    def muon(parameters):
+        return torch.optim.Muon([p for p in parameters if p.ndim == 2], lr=0.02)
+
+    model = decoder("Llama", num_hidden_layers=1)
+    twin, section = Twin(model, muon), {"vocab_parallel_embedding": False}
+    engine = engine_for(
+        model, tensor_config(2, zero={"mics_shard_size": 2}, section=section, gradient_clipping=0), muon
+    )
+    before = twin.model.lm_head.weight.clone()
+    engine.backward(loss_on(engine, awkward_batch(dist.get_rank() // 2, 0)))
+    engine.step()
+    twin.step_on(lambda plain, *pair: loss_on(plain, awkward_batch(*pair)), [(0, 0), (1, 0)])
+    twin.assert_matches(engine, atol=5e-4)  # it iterates in bfloat16
+    assert (twin.model.lm_head.weight - before).abs().max() > 5e-3
+
+
 def _on_four_ranks(folder):
+    _with_muon()
     _overflow()
     _with_sequences()
     _four_members()
@@ -253,7 +273,20 @@ def _start_up():
     torch.testing.assert_close(loss_on(engine_for(model, tensor_config(3)), batch), loss_on(decoder("Llama"), batch))
 
 
+def _merged_adapter():
+    """As TRL generates."""
+    engine, twin = assert_trains_split(_with_lora(decoder("Llama")), tensor_config(3), ["base_layer.weight"], steps=1)
+    batch = batch_of("plain", 5, 0)
+    with torch.no_grad():
+        with shardwise.zero.GatheredParameters(engine.module.parameters()):
+            engine.module.merge_adapter()
+            torch.testing.assert_close(loss_on(engine, batch), loss_on(twin.model, batch))
+            engine.module.unmerge_adapter()
+        twin.assert_matches(engine)
+
+
 def _on_two_ranks():
+    _merged_adapter()
     _dropout()
     _exchanges()
     _start_up()

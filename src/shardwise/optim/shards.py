@@ -36,7 +36,7 @@ class OptimizerShards:
         self._model = model
         self._choose_rule = choose_rule
         self._layouts: dict[ShardedParameter, StateLayout] = {}
-        self._burden = Counter[int]()
+        self._burdens: dict[frozenset[int], Counter[int]] = {}
         self._members: list[list[int]] = []
         self._group_of: dict[ShardedParameter, int] = {}
         self._read_groups()
@@ -158,7 +158,7 @@ class OptimizerShards:
         new = [parameter for parameter in parameters if parameter.trainable and parameter not in self._layouts]
         masters = {row.parameter: row.master for row in self.rows}
         for parameter in new:
-            owner = choose_owner(parameter, self._burden) if isinstance(self.rule, WholeStep) else None
+            owner = choose_owner(parameter, self._burdens) if isinstance(self.rule, WholeStep) else None
             self._layouts[parameter] = StateLayout(parameter, owner)
         self.rows = [
             ShardRow.of(layout, self._group_of[parameter], masters.get(parameter))

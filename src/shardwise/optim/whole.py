@@ -21,8 +21,10 @@ from shardwise.sharding.parameter import ShardedParameter
 _BATCH_PER_RANK = 1 << 24
 
 
-def choose_owner(parameter: ShardedParameter, burden: Counter[int]) -> int:
+def choose_owner(parameter: ShardedParameter, burdens: dict[frozenset[int], Counter[int]]) -> int:
     """The holder with the least state so far. Every replica comes to the corresponding answer."""
+    # Boxes may have other holders than whole parameters, and all of a parameter's holders must have counted alike.
+    burden = burdens.setdefault(frozenset(parameter.state_cut().holders), Counter())
     owner = min(sorted(parameter.state_cut().parts()), key=burden.__getitem__, default=dist.get_rank())
     burden[owner] += math.prod(parameter.shape)
     return owner
