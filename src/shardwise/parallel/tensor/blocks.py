@@ -170,7 +170,7 @@ def _deal_out(model: nn.Module, block: Block, size: int, member: int) -> None:
     if heads and any(list(holder.parameters(recurse=False)) for holder in holders) and not block.is_asked_for:
         raise _UnsplittableError("its attention has parameters outside its layers")
     if units >= size:
-        shares, keys = ranges_of(even_sizes(units, size)), []
+        shares, keys = ranges_of(even_sizes(units, size)), list[range]()
     elif head_size and heads >= -(-size // units) * units and all(len(sizes) == 1 for sizes in parts):
         shares, keys = _sharing_key_heads(heads, units, size)
     else:

@@ -17,7 +17,7 @@ def is_marked(tensor: torch.Tensor) -> bool:
 
 
 def marked_divisions(model: nn.Module, holders: Sequence[tuple[int, ...]], own: int) -> dict[torch.Tensor, Division]:
-    divisions, size = {}, len(holders)
+    divisions, size = dict[torch.Tensor, Division](), len(holders)
     for name, tensor in model.named_parameters():
         if getattr(tensor, "sequence_parallel", False) or getattr(tensor, "allreduce", True) is False:
             raise ConfigError(
@@ -29,12 +29,11 @@ def marked_divisions(model: nn.Module, holders: Sequence[tuple[int, ...]], own: 
             getattr(tensor, "partition_dim", 0 if tensor.ndim == 1 else None),
             getattr(tensor, "partition_stride", 1),
         )
-        if dim not in range(tensor.ndim) or stride < 1 or tensor.shape[dim] % stride:
+        if dim is None or not 0 <= dim < tensor.ndim or stride < 1 or tensor.shape[dim] % stride:
             raise ConfigError(
                 f"mpu: {name} of shape {list(tensor.shape)} is marked as split, but has partition_dim {dim} and "
                 f"partition_stride {stride}; checkpoints need them to join its parts"
             )
-        assert dim is not None
         length, shape = tensor.shape[dim] // stride, list(tensor.shape)
         starts = [range(box * length, size * length * stride, size * length) for box in range(size)]
         ranges = tuple(tuple(range(start, start + length) for start in theirs) for theirs in starts)
