@@ -95,6 +95,7 @@ $(BENCH_VENV)/.installed: pyproject.toml requirements-dev.txt benchmarks/require
 # DeepSpeed looks for ninja on PATH.
 bench: $(BENCH_VENV)/.installed
 	PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" python benchmarks/training.py $(ARGS)
+	$(if $(ARGS),,PATH="$(abspath $(BENCH_VENV))/bin:$$PATH" python benchmarks/parallel_axes.py)
 
 $(DOCS_VENV)/.installed: requirements-docs.txt
 	$(PYTHON) -m venv $(DOCS_VENV)

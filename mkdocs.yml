@@ -44,13 +44,18 @@ nav:
       - engine.md
       - sharding.md
       - tensors.md
-      - long-context.md
       - gpus.md
       - optimizers.md
       - checkpoints.md
       - config.md
       - frameworks.md
       - mindspore.md
+  - Parallel axes:
+      - parallelism.md
+      - long-context.md
+      - tensor-parallelism.md
+      - expert-parallelism.md
+      - pipeline-parallelism.md
   - Commands:
       - launching.md
       - finetune.md

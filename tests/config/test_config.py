@@ -151,10 +151,6 @@ def test_every_known_key_is_in_exactly_one_class():
 @pytest.mark.parametrize(
     ("name", "on", "off"),
     [
-        ("pipeline", {"stages": 4}, {"stages": 1}),
-        ("tensor_parallel", {"autotp_size": 2}, {"autotp_size": 0}),
-        ("tensor_parallel", {"autotp_size": 0, "tp": {"tp_size": 2}}, {"autotp_size": 0, "tp": {"tp_size": 1}}),
-        ("tensor_parallel", {"tp": {"tp_size": 2}}, {"tp": {"tp_size": 1}}),
         ("sparse_attention", {"mode": "fixed"}, None),
         ("quantize_training", {"quantize_groups": 8}, {"enabled": "false", "quantize_groups": 8}),
         ("zero_optimization.zenflow", {"topk_ratio": 0.1}, None),

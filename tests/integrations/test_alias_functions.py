@@ -30,7 +30,7 @@ def test_each_name_of_real_projects_is_offered_or_refused_on_purpose(shared):
     offered = [f"{module}.{name}." for module, table in MODULES.items() for name in table]
     wanted = [name for name in names if name.startswith("deepspeed.") and not re.search(REFUSED, name)]
     assert len(wanted) > 30 and not [name for name in wanted if not f"{name}.".startswith(tuple(offered))]
-    assert "no pipeline, tensor or expert parallelism" in not_offered("deepspeed.pipe")
+    assert "tensor_parallel section" in not_offered("deepspeed.module_inject")
 
 
 @pytest.mark.parametrize("source", ["deepspeed/stage3", "deepspeed-universal/stage2-fp16", "deepspeed/stage1"])

@@ -53,6 +53,7 @@ def plan_model(
                 yield functools.partial(_restore_precision, parameter, checkpoint.weights[name])
         return
     rank = rank if training.is_arranged_like(checkpoint) else _rank_with_the_same_box(checkpoint, names)
+    _require_own_records(training, checkpoint, rank, strict=strict)
     own_buffers, extras = checkpoint.record("buffers", rank) or {}, checkpoint.record("extra_state", rank) or {}
     if len(checkpoint.stage_leaders) > 1 and not extras.keys() >= training.extras.keys():
         extras = extra_state_of(checkpoint) | extras
@@ -86,6 +87,16 @@ def _rank_with_the_same_box(checkpoint: Checkpoint, names: dict[ShardedParameter
         if division.boxes and is_own_box and region_of(parameter).box in checkpoint.weights[name].boxes:
             return division.boxes.holders[division.boxes.own][0]
     return 0
+
+
+def _require_own_records(training: TrainingState, checkpoint: Checkpoint, rank: int, *, strict: bool) -> None:
+    saved = checkpoint.record("own_part", rank)
+    for name in saved["records"] if saved and saved != training.own_part() else ():
+        if checkpoint.record(name, rank) and not checkpoint.is_uniform(name):
+            problem = f"the model split itself, its ranks saved different {name.replace('_', ' ')}, and it is now split otherwise"
+            if strict:
+                raise CheckpointError(f"{problem}; pass load_module_strict=False to take those of one rank")
+            logger.warning("%s, so those of rank %d are taken", problem, rank)
 
 
 def _resized_buffers(

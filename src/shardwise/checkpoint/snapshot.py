@@ -91,6 +91,7 @@ class Snapshot:
             **{name: get() for name, (get, _) in generators(training.sharded).items()},
             "buffers": training.buffers or None,
             "extra_state": training.extras or None,
+            "own_part": training.own_part(),
             "optimizer_options": list(map(_options, training.optimizer.param_groups)) if training.optimizer else None,
             "optimizer_extras": training.read_extras(),
             "unsharded_state": {name: dict(training.read_state(held)) for name, held in training.ignored.items()}

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint.regions import Box, Region
 from shardwise.checkpoint.stored import Checkpoint, Member
+from shardwise.distributed.coordinator import digest
 from shardwise.errors import CheckpointError
 from shardwise.offload.stores import Store
 from shardwise.optim.shards import OptimizerShards
@@ -142,6 +143,15 @@ class TrainingState:
     def is_arranged_like(self, checkpoint: Checkpoint) -> bool:
         """Each rank can go on from the records that the rank of its number saved."""
         return (checkpoint.ranks, len(checkpoint.stage_leaders)) == (self.job.size, self.stages)
+
+    def own_part(self) -> dict[str, Any] | None:
+        """Which part of a model that splits itself this is, and the records that may belong to that part alone."""
+        divisions = [each.spec.division for each in self.sharded.parameters if each.spec.division.script_holds_box]
+        part = digest([each.stored_as or repr(each.boxes and _own_box(each.boxes)) for each in divisions])
+        if any(not each.stored_as for each in divisions):
+            return {"part": part, "records": ["buffers", "extra_state"]}
+        # An expert's buffers are stored under its own name.
+        return {"part": part, "records": ["extra_state"]} if divisions and self.extras else None
 
     def group_order(self) -> list[str]:
         """A name from each group, as the model has it, which is the same on all ranks of a stage."""

@@ -80,6 +80,7 @@ class _Buffer:
     trainable: bool
     largest: int
     """The elements of its largest parameter."""
+    has_only_tables: bool
 
     @classmethod
     def of(cls, members: list[ShardedParameter]) -> "_Buffer":
@@ -87,7 +88,8 @@ class _Buffer:
         storage = storage if trainable else storage.frozen()
         shapes = [p.spec.local_shape for p in members]
         layout = lay_out(shapes, storage.placement, 0)
-        return cls(storage, storage.placement, layout, trainable, max(map(math.prod, shapes)))
+        largest, has_only_tables = max(map(math.prod, shapes)), all(p.is_table for p in members)
+        return cls(storage, storage.placement, layout, trainable, largest, has_only_tables)
 
 
 @dataclass(frozen=True)
@@ -214,7 +216,7 @@ def _gathers(units: list[list[_Buffer]], zero: Zero) -> list[int]:
         size = sum(len(buffer.layout.whole) for buffer in unit if buffer.placement.reshards)
         is_soon = number == 0 or 2 * later <= zero.stage3_max_reuse_distance
         is_kept = is_soon and size + later * (number > 0) <= zero.stage3_max_live_parameters
-        counts.append(0 if not size else 1 if is_kept else 2)
+        counts.append(0 if not size else 1 if is_kept or all(buffer.has_only_tables for buffer in unit) else 2)
         later += size
     return counts[::-1]
 

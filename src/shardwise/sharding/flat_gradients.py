@@ -80,6 +80,8 @@ class FlatGradients:
             target = target if target.shape == gradient.shape else target.view(gradient.shape)
             if index in self._in_local:
                 target.add_(gradient, alpha=factor)
+            elif factor != 1 and gradient.dtype == target.dtype:
+                torch.mul(gradient, factor, out=target)
             else:
                 target.copy_(gradient)
                 if factor != 1:

@@ -160,7 +160,8 @@ MODULES = {".".join(path[: end + 1]): _PATHS.get(path[: end + 1], {}) for path i
 _INSTEAD = {
     r"zero_to_fp32\.": "use `shardwise export`",
     r"\bmoe\b": "of deepspeed.moe it has layer.MoE and utils",
-    r"\b(pipe|Pipeline\w+|moe|tp_model_init|module_inject)\b": "it has no pipeline, tensor or expert parallelism",
+    r"\b(pipe|Pipeline\w+)\b": "of deepspeed.pipe it has PipelineModule, LayerSpec and TiedLayerSpec",
+    r"\bmodule_inject\b": "use the config's tensor_parallel section",
     "[Ii]nference": "it only trains, and `shardwise export` gives weights for an inference engine",
     "autotuning": "use `shardwise plan`",
     "onebit": "use Adam or Lamb",
