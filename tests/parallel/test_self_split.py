@@ -135,3 +135,24 @@ def _all():
 def test_a_model_that_splits_itself_matches_one_process_at_every_stage():
     drawn = run_ranks(4, _all)
     assert drawn[0] == drawn[2] != drawn[1] == drawn[3]
+
+
+def _resume_with_own_buffers(folder):
+    group = dist.new_subgroups(2)[0]
+    models = _split(group), _split(group), Gated()
+    for model in models:
+        model.register_buffer("count", torch.tensor(float(dist.get_rank() % 2 if model is models[0] else 5)))
+    saving, alike = (engine_for(model, config_for(1), mpu=_mpu(group)) for model in models[:2])
+    models[0].count.fill_(dist.get_rank() % 2)
+    saving.save_checkpoint(folder)
+    alike.load_checkpoint(folder)
+    assert alike.module.count == dist.get_rank() % 2
+    whole = engine_for(models[2], config_for(1))
+    with pytest.raises(shardwise.CheckpointError, match="saved different buffers, and it is now split otherwise"):
+        whole.load_checkpoint(folder)
+    assert whole.module.count == 5
+    assert whole.load_checkpoint(folder, load_module_strict=False)[0]
+
+
+def test_buffers_of_one_part_are_not_taken_for_those_of_another_split(tmp_path):
+    run_ranks(4, _resume_with_own_buffers, tmp_path)
