@@ -93,7 +93,8 @@ def _require_own_records(training: TrainingState, checkpoint: Checkpoint, rank: 
     saved = checkpoint.record("own_part", rank)
     for name in saved["records"] if saved and saved != training.own_part() else ():
         if checkpoint.record(name, rank) and not checkpoint.is_uniform(name):
-            problem = f"the model split itself, its ranks saved different {name.replace('_', ' ')}, and it is now split otherwise"
+            what = name.replace("_", " ")
+            problem = f"the model split itself, its ranks saved different {what}, and it is now split otherwise"
             if strict:
                 raise CheckpointError(f"{problem}; pass load_module_strict=False to take those of one rank")
             logger.warning("%s, so those of rank %d are taken", problem, rank)
