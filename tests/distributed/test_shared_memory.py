@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
-from twin import Mlp, assert_trains_like_twin, config_for, seeded
+from twin import STAGES, Mlp, assert_trains_like_twin, config_for, inputs, seeded
 
 from shardwise.distributed import shared_memory
 from shardwise.distributed.groups import ProcessGroups
@@ -84,6 +84,20 @@ def _train():
 
 def test_training_through_memory_that_is_private_and_has_no_name():
     run_ranks(4, _train)
+
+
+def _differing_routes():
+    shared_memory._WORTH_SHARING = 300  # blocks go through memory, and the first and last layers in messages
+
+    def loss_of(model, rank, batch):
+        return model(inputs(rank, batch), [[0], [2, 1]][rank]).square().mean()
+
+    for stage in STAGES:
+        assert_trains_like_twin(seeded(Mlp), config_for(stage, shardwise={"timeout_seconds": 30}), loss_of)
+
+
+def test_messages_still_match_after_a_reduction_for_which_only_one_rank_had_gradients():
+    run_ranks(2, _differing_routes)
 
 
 def _lose_a_rank():

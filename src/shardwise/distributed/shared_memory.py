@@ -114,7 +114,8 @@ class SharedMemoryTransport(PeerTransport):
             return
         ranges, far = full.view(self.size, -1), [peer for peer in self._peers if peer not in near]
         received = {peer: self._pool.take(mean.numel(), full.dtype, full.device) for peer in far}
-        finish(self._swap([ranges[peer] for peer in far], list(received.values()), far))
+        if far:  # even an empty swap takes a tag, and a rank that is in `reduce_runs` takes none
+            finish(self._swap([ranges[peer] for peer in far], list(received.values()), far))
         self._reduce([(0, full)], mean, near, received)
         while received:
             self._pool.give_back(received.popitem()[1])
