@@ -5,7 +5,7 @@ import torch
 from loops import Loop, assert_like_twin, plain
 from ranks import run_ranks
 from torch import nn
-from twin import config_for, profiled_ranges
+from twin import config_for, engine_for, profiled_ranges
 
 from shardwise.sharding import flat_buffer, partition
 from shardwise.sharding.flat_gradients import FlatGradients
@@ -75,6 +75,22 @@ def _accumulate():
 
 def test_rows_add_up_over_a_window():
     run_ranks(2, _accumulate)
+
+
+def _reused_index():
+    _with_small_tables()
+    ids, reader = torch.zeros(1, dtype=torch.long), Reader()
+    reader.words.padding_idx = None
+    engine = engine_for(reader, config_for(1, accumulation=3))
+    for word in (5, 6, 7):
+        engine.backward(engine(ids.fill_(word)).sum())
+        if word != 7:
+            engine.step()
+    return plain(reader.words.weight.grad).any(1).nonzero().flatten().tolist()
+
+
+def test_the_script_may_reuse_its_tensor_of_indices_within_a_window():
+    assert run_ranks(2, _reused_index) == [[5, 6, 7]] * 2
 
 
 def _traffic():

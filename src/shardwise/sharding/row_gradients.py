@@ -38,7 +38,8 @@ class RowGradients:
     def add(self, gradient: torch.Tensor, factor: float) -> None:
         """`gradient` is sparse."""
         gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32)).coalesce()
-        self._parts.append((gradient.indices()[0], gradient.values() * factor))
+        # A single index is not copied by `coalesce`, and the script may reuse its tensor for the next batch.
+        self._parts.append((gradient.indices()[0].clone(), gradient.values() * factor))
 
     def move_into(self, dense: torch.Tensor) -> None:
         while self._parts:
