@@ -66,6 +66,28 @@ def test_a_model_with_collectives_of_its_own_may_have_a_slow_rank(meet):
     run_ranks(2, _late_for_own_collective, meet, timeout=60)
 
 
+def _edits_in_forward():
+    def script(loop):
+        def decay(*_):
+            loop.model.blocks[1][0].weight.data.mul_(0.9)
+
+        if not loop.is_twin:
+            loop.model.blocks[1][0].register_forward_pre_hook(decay)
+        for batch in range(6):
+            for _ in range(loop.is_twin * (1 + (batch == 5))):
+                decay()
+            if batch == 5 and not loop.is_twin:
+                loop.loss(batch)
+                time.sleep(0.5 * dist.get_rank())  # the other rank's next edit must not reach this one's forward
+            loop.train([batch])
+
+    assert_like_twin(script, [3, "fully_shard"], atol=1e-4)
+
+
+def test_a_model_that_edits_its_weights_in_forward_may_run_an_extra_one():
+    run_ranks(2, _edits_in_forward)
+
+
 def _changing_routes(few_ranks):
     coordinator._FEW_RANKS = few_ranks
 

@@ -162,6 +162,10 @@ class Coordinator:
         """For a model whose ranks wait for each other outside rounds. All ranks call it, after a barrier."""
         self._registry.replay.enabled = False
 
+    def forget_recordings(self) -> None:
+        """Have steps repeat anew before they are replayed. All ranks must be here."""
+        self._registry.replay.forget()
+
     def share(self, row: torch.Tensor) -> torch.Tensor:
         """Stack every rank's 1-D CPU tensor. All ranks must be known to be here, as after a barrier."""
         if self._transport is None:

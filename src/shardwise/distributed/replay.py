@@ -97,9 +97,12 @@ class Replay:
             if message.during is not Pass.EVALUATION or self._opened[message] <= _MOST_EVALUATIONS:
                 self._open(message, (self._last_barrier, message, self._opened[message]))
 
+    def forget(self) -> None:
+        self._known, self._stored = {}, 0
+
     def _open(self, first: Message, key: object) -> None:
         if self._stored > _MOST_MESSAGES:
-            self._known, self._stored = {}, 0
+            self.forget()
         self._current = recording = self._known.setdefault(key, _Recording([]))
         self._in_backward = _is_backward(first)
         if recording.repeats >= recording.needed:

@@ -93,6 +93,9 @@ class Edits:
         """Raise on all ranks if they have written different values. All ranks must be here."""
         model = self._model
         numbers = sorted({number for theirs in model.coordinator.share_json(self._suspects()) for number in theirs})
+        if any(model.parameters[number].unit.reshards for number in numbers):
+            # Edits in a pass reach the shards without a barrier, so a rank that left a replay could read them too soon.
+            model.coordinator.forget_recordings()
         own = self._totals()
         for parameter in (model.parameters[number] for number in numbers):
             written = self._checksums.get(parameter.number) if parameter.is_spread else checksum(parameter.tensor)
