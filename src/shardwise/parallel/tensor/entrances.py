@@ -13,6 +13,7 @@ from shardwise.parallel.tensor.exchanges import Exchanges
 from shardwise.parallel.tensor.generators import follow_first_member
 from shardwise.platforms.pytorch.graph import tensors_in
 from shardwise.platforms.pytorch.platform import has_forward
+from shardwise.precision.casting import map_leaves
 from shardwise.sharding.parameter import sharded_parameter
 from shardwise.sharding.platform import Platform
 
@@ -48,7 +49,7 @@ class Entrances:
             tracked = {id(t): t for t in given if t.requires_grad}
             entering = {key: exchanges.with_mean_gradient(f"the input of {name}", t) for key, t in tracked.items()}
             if entering:
-                args, kwargs = internals.tree_map_only(torch.Tensor, lambda t: entering.get(id(t), t), (args, kwargs))
+                args, kwargs = map_leaves((args, kwargs), lambda leaf: entering.get(id(leaf), leaf))
         self._is_inside = True
         try:
             return forward(*args, **kwargs)

@@ -34,6 +34,8 @@ class SplitBlock:
         self._member = exchanges.group.rank
         self._numbers = OwnNumbers(self._member)
         self._is_open = self._runs_whole = False
+        self._row_inputs: list[torch.Tensor] | None = None
+        """During a trial, this member's part of what each row layer is given."""
 
     def install(self, platform: Platform) -> None:
         block = self._block
@@ -91,15 +93,17 @@ class SplitBlock:
 
     @internals.never_compiled
     def _rows(self, layer: Layer, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        if self._runs_whole:
-            return forward(*args, **kwargs)
-        features, args, kwargs = _first_argument(args, kwargs)
+        features, others, keywords = _first_argument(args, kwargs)
         if features.shape[-1] == layer.width:
             features = features_of(features, layer.ranges[self._member])
+        if self._row_inputs is not None:
+            self._row_inputs.append(features.clone())
+        if self._runs_whole:
+            return forward(*args, **kwargs)
         if layer.rule.module.training:
             self._numbers.begin(features.device)
         try:
-            output = forward(features, *args, **kwargs)
+            output = forward(features, *others, **keywords)
         finally:
             self._numbers.end()
         return self._exchanges.summed(layer.rule.name, output)
@@ -127,21 +131,32 @@ class SplitBlock:
             "it. In partition_config, skip its layers, or give a fused weight its shape. The module must take its "
             "number of heads from an attribute num_heads, or from its layers' outputs and an attribute head_dim"
         )
+        of_whole, of_split = list[torch.Tensor](), list[torch.Tensor]()
         with torch.no_grad(), contextlib.ExitStack() as stack:
             for module in self._block.module.modules():
                 stack.enter_context(_showing(module, "training", False))
-            with _showing(self, "_runs_whole", True):
+            with _showing(self, "_runs_whole", True), _showing(self, "_row_inputs", of_whole):
                 whole = next(tensors_in(forward(*_copied(args), **kwargs))).float()
             try:
-                with self._as_part():
+                with self._as_part(), _showing(self, "_row_inputs", of_split):
                     split = next(tensors_in(forward(*_copied(args), **kwargs))).float()
             except (RuntimeError, ValueError) as error:
                 if type(error) not in (RuntimeError, ValueError):
                     raise
                 raise refusal from error
-        if split.shape != whole.shape or (split - whole).norm() > _LARGEST_ERROR * whole.norm():
+        if split.shape != whole.shape or _differ(whole, split):
+            raise refusal
+        # A residual connection, small weights or a loss can hide the error in the block's output.
+        pairs = [pair for pair in zip(of_whole, of_split, strict=False) if pair[0].shape == pair[1].shape]
+        differs = any(_differ(expected.float(), found.float()) for expected, found in pairs)
+        verdicts = self._exchanges.group.share(f"the trial of {self._block.name}", [differs])
+        if any(verdict for (verdict,) in verdicts):
             raise refusal
         self._on_trial = not whole.any()  # zeros show nothing
+
+
+def _differ(whole: torch.Tensor, split: torch.Tensor) -> bool:
+    return bool((split - whole).norm() > _LARGEST_ERROR * whole.norm())
 
 
 def _unless_cache(value: Any) -> Any:
