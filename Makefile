@@ -8,7 +8,7 @@ FRAMEWORKS_VENV ?= .venv-frameworks
 MINDSPORE_VENV ?= .venv-mindspore
 DOCS_VENV ?= .venv-docs
 
-.PHONY: env demo test test-commands test-cuda test-frameworks test-mindspore test-versions bench gpu-check gpu-counts docs lint format
+.PHONY: env demo test test-parallel test-commands test-cuda test-frameworks test-mindspore test-versions bench gpu-check gpu-counts docs lint format
 
 env: $(INSTALLED)
 
@@ -29,12 +29,15 @@ demo: env
 
 # These start whole jobs, and would take `make test` past ten minutes.
 COMMAND_TESTS := tests/cli tests/faults tests/finetune tests/integrations tests/launch
-CORE_TESTS := -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS) tests/cuda)
+CORE_TESTS := -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS) tests/parallel tests/cuda)
 
-test test-commands test-frameworks test-mindspore: export CUDA_VISIBLE_DEVICES =
+test test-parallel test-commands test-frameworks test-mindspore: export CUDA_VISIBLE_DEVICES =
 
 test: env
 	$(BIN)/python -m pytest $(CORE_TESTS)
+
+test-parallel: env
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/parallel
 
 test-commands: env
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(COMMAND_TESTS)

@@ -201,7 +201,7 @@ def test_all_problems_are_reported_together(written):
         "bf16": {"enabled": true},
         "steps_per_print": 1,
         "steps_per_print": 2,
-        "pipeline": {"stages": 2},
+        "elasticity": {"enabled": true},
         "gradient_cliping": 3,
         "optimizer": {"type": "Adam", "params": {"lr": "auto", "weight_decai": 0.1}}
     }"""
@@ -214,7 +214,7 @@ def test_all_problems_are_reported_together(written):
         "- fp16.hysteresis (line 3): must be a number (got 'two')",
         "- bf16.enabled (line 4): fp16.enabled and bf16.enabled are both true; choose one",
         "- steps_per_print (line 5): is given twice: 1 on line 5 and 2 on line 6",
-        "- pipeline (line 7): is not supported; use ZeRO stage 3",
+        "- elasticity (line 7): is not supported; set train_batch_size; a checkpoint resumes on any number of ranks",
         "- gradient_cliping (line 8): has no effect; did you mean gradient_clipping?",
         "- optimizer.params.weight_decai (line 9): is not an argument of Adam; did you mean weight_decay?",
         '- nothing supplies a value for "auto" at optimizer.params.lr; write the values in the config, '

@@ -87,7 +87,9 @@ def _refusals():
         "needs one config: pass": {"config": None},
         "as config and as args.deepspeed_config": {"args": argparse.Namespace(deepspeed_config="other.json")},
         "mpu has no get_sequence_parallel_world_size": {"mpu": object()},
-        "do not fit the 1 rank": {"mpu": argparse.Namespace(get_model_parallel_world_size=lambda: 2)},
+        "groups must be of consecutive ranks, 2 in each": {
+            "mpu": argparse.Namespace(get_model_parallel_world_size=lambda: 2)
+        },
         "data_parallel_size 2 x sequence_parallel_size 2 is not": {"mesh_param": (2, 2)},
         "not parameters of the model": {"optimizer": sgd(Mlp().parameters())},
         "LBFGS": {"optimizer": torch.optim.LBFGS(model.parameters())},

@@ -1,6 +1,7 @@
 """Tensor parallelism for a script's own modules, by the config's rules."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,21 +64,40 @@ class TakesBatches(nn.Module):
         return self.head(self.block(batch.features))
 
 
-def _fed_back():
+def _fed_back(kind):
     def loss_of(model, batch):
-        return model(Batch(model(Batch(batch)))).square().mean()
+        return model(kind(features=model(kind(features=batch)))).square().mean()
 
     assert_trains_split(seeded(TakesBatches), _config(shape=[2, -1]), ["head.weight"], inputs, loss_of)
 
 
-def test_an_input_inside_a_dataclass_gets_its_true_gradient():
-    run_ranks(2, _fed_back)
+@pytest.mark.parametrize("kind", [Batch, SimpleNamespace])
+def test_an_output_that_is_fed_back_inside_an_object_gets_its_true_gradient(kind):
+    run_ranks(2, _fed_back, kind)
+
+
+class InContainer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.ModuleDict({"up": nn.Linear(5, 16), "down": nn.Linear(8, 5)})
+
+    def forward(self, x):
+        values, gates = self.mlp.up(x).chunk(2, -1)
+        return self.mlp.down(values * gates.sigmoid())
+
+
+def _in_container():
+    assert_trains_split(seeded(InContainer), _config(), ["mlp.up.weight", "mlp.down.weight"], inputs, _loss)
+
+
+def test_layers_in_a_container_are_right_without_a_shape():
+    run_ranks(2, _in_container)
 
 
 def _one_hot():
     engine = engine_for(seeded(Gated), _config(shape=[2, -1]))
     with pytest.raises(shardwise.RankMismatchError, match="different batches"):
-        engine(nn.functional.one_hot(torch.tensor([[0, 1, 2]]) + dist.get_rank(), 5).float())
+        engine(nn.functional.one_hot(torch.tensor([[0, 1, 2]]).roll(dist.get_rank()), 5).float())
 
 
 def test_different_one_hot_batches_are_noticed():

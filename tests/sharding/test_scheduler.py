@@ -235,6 +235,9 @@ class LateTransport:
     def gather_parts(self, full, parts):
         return self._real.gather_parts(full, parts)
 
+    def ends_at_once(self, size):
+        return False
+
     def exchange(self, messages):
         return self._real.exchange(messages)
 

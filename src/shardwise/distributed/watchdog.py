@@ -46,7 +46,7 @@ class Watchdog:
         self._stalls = stalls
         self._stand_in = stand_in
         self._own: _Impatient | None = None
-        self._asked: dict[int, Patience] = {}
+        self._asked: dict[int, frozenset[Patience]] = {}
         self._alert_until = 0.0
         self._wake = threading.Event()
         self._stopped = False
@@ -82,7 +82,7 @@ class Watchdog:
             self._channel.tell(peer, "stand_in", has_heard=True, number=number, patience=patience)
 
     def _note_request(self, number: int, patience: tuple[float, bool]) -> None:
-        self._asked[number] = min(Patience(*patience), self._asked.get(number, Patience(*patience)))
+        self._asked[number] = self._asked.get(number, frozenset()) | {Patience(*patience)}
         self._wake.set()
 
     def _run(self) -> None:
@@ -94,8 +94,8 @@ class Watchdog:
             if own and own.round_number != asked_for and now - own.since >= own.patience.seconds:
                 self._ask_to_stand_in(asked_for := own.round_number, own.patience)
             self._keep_up()
-            for number, patience in sorted(self._asked.copy().items()):
-                if self._stand_in(number, patience):
+            for number, patiences in sorted(self._asked.copy().items()):
+                if any(self._stand_in(number, patience) for patience in patiences):
                     self._asked.pop(number)
             if self.later and now >= self.later[0]:
                 action, self.later = self.later[1], None

@@ -234,9 +234,8 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def _checksum(tensor: torch.Tensor) -> tuple[list[int], str]:
     """Of its shape and values, in their order."""
     values = tensor.detach()
-    if values.ndim > 2:  # by columns too, since rows of one-hot or normalised features all have the same sum
-        dims = ([-1], list(range(values.ndim - 1)))
-        values = torch.cat([values.sum(each, dtype=torch.float32).flatten() for each in dims])
+    if values.ndim > 2:  # weighted, since rows of one-hot or normalised features all have the same sum
+        values = (values * torch.arange(1, values.shape[-1] + 1, device=values.device).float().sqrt()).sum(-1)
     values = values.flatten().double()
     weights = torch.arange(1, len(values) + 1, dtype=torch.float64, device=values.device).sqrt()
     return list(tensor.shape), f"{float((values.nan_to_num(0, 0, 0) * weights).sum()):.12g}"

@@ -131,6 +131,8 @@ class Executor:
             self._request([(_Action.DRAIN, 0)])
         self.in_backward = False
         self._wait(Call(Level.BACKWARD, outcome, has_news=has_news))
+        if self._reductions:  # those of a recording that no rank has followed
+            self._request([(_Action.DRAIN, 0)])
 
     @property
     def is_reducing(self) -> bool:

@@ -16,6 +16,7 @@ from torch import nn
 from shardwise.errors import ConfigError
 from shardwise.parallel.peers import even_sizes, ranges_of
 from shardwise.parallel.tensor.rules import Rule, Style, base_of, is_linear, is_transposed
+from shardwise.platforms.pytorch.platform import has_forward
 
 logger = logging.getLogger(__name__)
 
@@ -145,7 +146,9 @@ def _grouped(model: nn.Module, rules: Sequence[Rule]) -> list[Block]:
     }
     complete, blocks = set(rows.values()), dict[str, Block]()
     for rule in rules:
-        if (home := homes.get(rule.name, rows.get(rule.name))) is not None and home in complete:
+        home = homes.get(rule.name, rows.get(rule.name))
+        # A container has no forward in which to try the split, so its layers pass whole features to each other.
+        if home is not None and home in complete and has_forward(model.get_submodule(home)):
             blocks.setdefault(home, Block(home, model.get_submodule(home))).rules.append(rule)
         else:
             alone = replace(rule, style=Style.GATHERED_COLUMNS) if rule.style is Style.COLUMNS else rule

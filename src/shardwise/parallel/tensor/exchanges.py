@@ -23,6 +23,8 @@ class Exchanges:
     def __init__(self, group: PeerGroup) -> None:
         self.group = group
         self._latest_join: Any = None
+        self._nothing_follows: list[bool] = []
+        """Shared with the last forward's last join, and emptied if its result may have been fed back in."""
 
     def summed(self, label: str, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over the members, the same to the bit on each."""
@@ -41,10 +43,13 @@ class Exchanges:
     def end_forward(self) -> None:
         """All members have the same gradient for what nothing split has followed, such as logits."""
         if self._latest_join:
-            self._latest_join.is_last, self._latest_join = True, None
+            self._latest_join.is_last = self._nothing_follows = [True]
+            self._latest_join = None
 
     def _run(self, function: Any, *args: Any) -> torch.Tensor:
         self._latest_join = None
+        if not internals.in_backward():
+            self._nothing_follows.clear()
         result: torch.Tensor = function.apply(self.group, *args)
         if not internals.in_backward():
             self.group.node_after_exchanges = internals.next_node_number()
