@@ -63,6 +63,9 @@ def _rank_main(rank, world_size, folder, backend, function, args, kwargs):
                 os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
         store = dist.FileStore(str(folder / "store"), world_size)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=90))
+        # A rank that ended its group at once would make another's connecting fail.
+        store.set(f"connected {rank}", "")
+        store.wait([f"connected {other}" for other in range(world_size)])
         (folder / f"result{rank}").write_bytes(pickle.dumps(function(*args, **kwargs)))
     except BaseException:
         (folder / f"error{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
