@@ -20,6 +20,7 @@ from gpu_cases import (
     train,
 )
 from gpus import on_gpus
+from surprises import SURPRISES, surprising_run
 from twin import STAGES, Twin, adamw, config_for, engine_for, seeded, sgd, train_step
 
 import shardwise
@@ -125,6 +126,16 @@ def _random_runs():
 
 def test_ranks_read_edit_evaluate_save_and_wait_at_random():
     on_gpus(2, _random_runs)
+
+
+def _surprises():
+    # A collective of the script's inside a pass runs beside ours, which needs NCCL's implicit launch order.
+    surprises = [surprise for surprise in SURPRISES if not surprise.startswith("collective")]
+    return [surprising_run(0, layout, "cuda", surprises) for layout in (2, 3)]
+
+
+def test_ranks_that_leave_a_replay_get_the_twins_results():
+    assert {count for rounds in on_gpus(2, _surprises)[0] for count in rounds} == {3}
 
 
 def _means():
