@@ -25,7 +25,8 @@ SEQUENCE_NAMES = {
         **{
             spelling: f"{_GROUPS}:{name}"
             for name in _getters("tensor_model")
-            for spelling in (name, name.replace("tensor_", ""), name.replace("get_tensor_", "_get_"))
+            for spelling in (name, name.replace("tensor_", ""))
         },
+        "_get_model_parallel_world_size": f"{_GROUPS}:get_tensor_model_parallel_world_size",
     },
 }
