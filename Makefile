@@ -8,7 +8,7 @@ FRAMEWORKS_VENV ?= .venv-frameworks
 MINDSPORE_VENV ?= .venv-mindspore
 DOCS_VENV ?= .venv-docs
 
-.PHONY: env demo test test-parallel test-commands test-cuda test-frameworks test-mindspore test-versions bench gpu-check gpu-counts docs lint format
+.PHONY: env demo test test-storage test-parallel test-commands test-cuda test-frameworks test-mindspore test-versions bench gpu-check gpu-counts docs lint format
 
 env: $(INSTALLED)
 
@@ -27,14 +27,18 @@ demo: env
 		--batch-size 2 --max-steps 24 --lr 1e-3 --output build/demo/adapter --overwrite
 	$(BIN)/python examples/demo_chat.py ask build/demo/adapter
 
-# These start whole jobs, and would take `make test` past ten minutes.
+# These have targets of their own, or `make test` would take more than ten minutes.
+STORAGE_TESTS := tests/checkpoint tests/offload
 COMMAND_TESTS := tests/cli tests/faults tests/finetune tests/integrations tests/launch
 CORE_TESTS := -n 2 --dist worksteal $(addprefix --ignore=,$(COMMAND_TESTS) tests/parallel tests/cuda)
 
-test test-parallel test-commands test-frameworks test-mindspore: export CUDA_VISIBLE_DEVICES =
+test test-storage test-parallel test-commands test-frameworks test-mindspore: export CUDA_VISIBLE_DEVICES =
 
 test: env
-	$(BIN)/python -m pytest $(CORE_TESTS)
+	$(BIN)/python -m pytest $(CORE_TESTS) $(addprefix --ignore=,$(STORAGE_TESTS))
+
+test-storage: env
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(STORAGE_TESTS)
 
 test-parallel: env
 	$(BIN)/python -m pytest -n 2 --dist worksteal tests/parallel
