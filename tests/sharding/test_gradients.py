@@ -1,14 +1,29 @@
 """Between backward and the update, `grad` is what it is in one plain process."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from loops import LAYOUTS, Loop, assert_like_twin, plain
 from ranks import run_ranks
 from torch import nn
-from twin import Mlp, Twin, adamw, config_for, engine_for, inputs, plain_loss, seeded, sgd
+from twin import (
+    Mlp,
+    Twin,
+    adamw,
+    assert_trains_like_twin,
+    at_every_stage,
+    config_for,
+    engine_for,
+    inputs,
+    plain_loss,
+    seeded,
+    sgd,
+)
 
 import shardwise
+from shardwise.sharding.tensors.shards import GradientShard
 
 
 def _clipping(loop):
@@ -262,3 +277,59 @@ def _refusals():
 
 def test_what_cannot_be_whole_raises():
     run_ranks(2, _refusals)
+
+
+def _using_one_grad_again(loop):
+    weight, seen = loop.model.first.weight, []
+    for batch in range(2):
+        loop.backward(batch)
+        with torch.inference_mode():
+            seen.append(weight.grad.sum().item())
+        assert weight.grad is weight.grad
+        weight.grad.mul_(2)
+        loop.backward(batch + 2)
+        seen.append(plain(weight.grad))
+        weight.grad.add_(torch.ones((), requires_grad=True))
+        loop.model.first.zero_grad(set_to_none=False)
+        assert not weight.grad.requires_grad
+        loop.step()
+    return seen
+
+
+def _nothing_is_copied(layout):
+    loop = Loop(layout)
+    with mock.patch.object(GradientShard, "release", side_effect=AssertionError):
+        loop.train(after_backward=lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+
+
+def _one_grad():
+    assert_like_twin(_using_one_grad_again)
+    for layout in LAYOUTS:
+        _nothing_is_copied(layout)
+
+
+def test_grad_is_one_tensor_until_the_update_and_is_copied_only_if_the_script_holds_it():
+    run_ranks(2, _one_grad)
+
+
+class Neighbours(nn.Module):
+    """Some of its parameters touch in their buffer, some have padding between them, and one gets no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.values = nn.ParameterList(torch.randn(size) for size in (8, 16, 3, 8, 8, 24, 5))
+
+    def forward(self, x):
+        return sum((value * x.mean()).square().sum() for place, value in enumerate(self.values) if place != 4)
+
+
+def _norm_of_neighbours(stage):
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    assert_trains_like_twin(
+        seeded(Neighbours), config_for(stage, gradient_clipping=0.1), lambda m, r, b: m(inputs(r, b))
+    )
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_the_norm_leaves_out_padding_and_parameters_without_gradients(world_size):
+    at_every_stage(_norm_of_neighbours, world_size=world_size)

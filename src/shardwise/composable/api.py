@@ -204,6 +204,7 @@ def _take_over_inner_units(model: ShardedModel, root: nn.Module) -> None:
     for inner in dict.fromkeys(registration.model for registration in registrations_in([root])):
         if inner.groups.ranks == model.groups.ranks:
             inner.scheduler.release_idle()
+            inner.gradients.forget_grads()
             for unit in inner.units:
                 registration_of(unit.modules[0]).let_go()
                 unit.name = paths.get(id(unit.modules[0]), unit.name)

@@ -20,6 +20,7 @@ from shardwise.optim.window import StepStatistics, Window, add_up, own_numbers
 from shardwise.optim.zero_calls import ZeroCalls
 from shardwise.platforms.pytorch.methods import WrappedMethod
 from shardwise.precision.loss_scaler import LossScaler
+from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.parameter import note_update
 from shardwise.torch_internals import TRACKED_BY_SCHEDULER
@@ -131,10 +132,7 @@ class ShardedOptimizer(ZeroCalls):
 
     def _own_numbers(self, *, norm: bool, joined: bool) -> list[float]:
         squares = torch.zeros((), dtype=torch.float64, device=self._model.groups.device)
-        by_copies: dict[int, list[torch.Tensor]] = {}
-        for row, gradient in self._with_gradients() if norm else ():
-            by_copies.setdefault(row.parameter.buffer.placement.replicas, []).append(gradient)
-        for copies, gradients in by_copies.items():
+        for copies, gradients in self._gradients_by_copies().items() if norm else ():
             squares += sum_of_squares(gradients, squares.device, self._offload.pipeline) / copies
         return own_numbers(
             self.window,
@@ -146,6 +144,16 @@ class ShardedOptimizer(ZeroCalls):
             rates=self.shards.rates(),
             joined=joined,
         )
+
+    def _gradients_by_copies(self) -> dict[int, list[torch.Tensor]]:
+        used: dict[FlatBuffer, list[int]] = {}
+        for parameter in (row.parameter for row in self.shards.rows if row.parameter.has_gradient):
+            used.setdefault(parameter.buffer, []).append(parameter.index)
+        by_copies: dict[int, list[torch.Tensor]] = {}
+        for buffer, indices in used.items():
+            if runs := buffer.gradient_runs(indices):
+                by_copies.setdefault(buffer.placement.replicas, []).extend(runs)
+        return by_copies
 
     def unscaling(self, divisor: float) -> float:
         """The factor from the gradients as they are stored to the true ones."""

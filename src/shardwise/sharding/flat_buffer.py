@@ -1,6 +1,6 @@
 """Parameters of one kind, laid end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -65,6 +65,21 @@ class FlatBuffer:
             return state[self._owned[index]]
         shape, strides, start = self._places[index]
         return state.as_strided(shape, strides, int(state.storage_offset()) + start)
+
+    def flat_gradient(self, index: int) -> torch.Tensor:
+        """This rank's part of one parameter's reduced gradient."""
+        assert self.gradients.reduced is not None
+        return self.gradients.reduced[self._owned[index]]
+
+    def gradient_runs(self, indices: Iterable[int]) -> list[torch.Tensor]:
+        """The same of several, with neighbours joined where no padding lies between them."""
+        if (reduced := self.gradients.reduced) is None:
+            return []
+        runs: list[slice] = []
+        for place in map(self._owned.__getitem__, sorted(indices)):
+            start = runs.pop().start if runs and runs[-1].stop == place.start else place.start
+            runs.append(slice(start, place.stop))
+        return [reduced[run] for run in runs]
 
     def _rows(self) -> RowGradients | None:
         first, groups = self.parameters[0], self._groups

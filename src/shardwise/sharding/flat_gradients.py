@@ -66,18 +66,18 @@ class FlatGradients:
             self._streams.host_waits_for_copies()
 
     def add(self, index: int, gradient: torch.Tensor, factor: float) -> None:
-        if gradient.is_sparse and self.rows is not None:
-            self.rows.add(gradient, factor)
-            self.used.add(index)
-            if self.has_local or not self.rows.are_few:
-                self._make_rows_dense()
-            return
-        gradient = gradient.to_dense()
+        if gradient.layout is not torch.strided:
+            if gradient.is_sparse and self.rows is not None:
+                self.rows.add(gradient, factor)
+                self.used.add(index)
+                if self.has_local or not self.rows.are_few:
+                    self._make_rows_dense()
+                return
+            gradient = gradient.to_dense()
         if self._local is None and index not in self._borrowed and factor == 1 and self._can_be_sent_as_it_is(gradient):
             self._borrowed[index] = gradient.view(-1)
         else:
-            target = self._writable_local()[self._places[index]]
-            target = target if target.shape == gradient.shape else target.view(gradient.shape)
+            target = self._place_for(index, gradient)
             if index in self._in_local:
                 target.add_(gradient, alpha=factor)
             elif factor != 1 and gradient.dtype == target.dtype:
@@ -188,6 +188,12 @@ class FlatGradients:
             return False
         size = len(self._layout.whole) * gradient.itemsize
         return gradient.is_contiguous() and (gradient.nbytes == size or self._scatter_over[0].ends_at_once(size))
+
+    def _place_for(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        local, place = self._writable_local(), self._places[index]
+        if gradient.is_contiguous() and gradient.numel() == place.stop - place.start:  # one operation, and not two
+            return local.as_strided(gradient.shape, gradient.stride(), int(local.storage_offset()) + place.start)
+        return local[place].view(gradient.shape)
 
     def _writable_local(self) -> torch.Tensor:
         if self._local is None:

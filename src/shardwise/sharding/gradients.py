@@ -27,6 +27,8 @@ class Gradients:
         """They came from a backward with `create_graph`."""
         self.shown: set[ShardedParameter] = set()
         """Those whose gradients the script may hold."""
+        self._grads: dict[ShardedParameter, ShardedTensor] = {}
+        """What `grad` has given. These are let go before a release, which copies whatever is still held."""
         self._unscaling: float | None = None
         self._assigned: dict[ShardedParameter, torch.Tensor] = {}
         self._awaiting_hooks: dict[ShardedParameter, torch.Tensor] = {}
@@ -57,7 +59,7 @@ class Gradients:
     def start_keeping(self, parameter: ShardedParameter) -> None:
         """Train a parameter that was frozen. It needs no other rank."""
         if not parameter.trainable:
-            parameter.release_gradient()
+            self.release_one(parameter)
             parameter.buffer.start_training()
             parameter.trainable = True
             parameter.unit.policy.gradient_count += 1
@@ -75,7 +77,13 @@ class Gradients:
 
     def get(self, parameter: ShardedParameter) -> torch.Tensor | None:
         """Its `grad`. Only using the values may communicate."""
-        return ShardedTensor.of(parameter.gradient_shard()) if self.has(parameter) else None
+        if not self.has(parameter):
+            return None
+        if torch.is_inference_mode_enabled():  # one that is made in that mode is of no use outside it
+            return ShardedTensor.of(parameter.gradient_shard())
+        if (grad := self._grads.get(parameter)) is None:
+            grad = self._grads[parameter] = ShardedTensor.of(parameter.gradient_shard())
+        return grad
 
     def set(self, parameter: ShardedParameter, value: torch.Tensor | None) -> None:
         """Assign its `grad`. A plain tensor is this rank's own, and is averaged with those of the others."""
@@ -139,8 +147,16 @@ class Gradients:
 
     def release(self) -> None:
         """Their memory is about to be used up. Those that the script still holds keep their values."""
+        self.forget_grads()
         while self.shown:
             self.shown.pop().release_gradient()
+
+    def forget_grads(self) -> None:
+        self._grads.clear()
+
+    def release_one(self, parameter: ShardedParameter) -> None:
+        self._grads.pop(parameter, None)
+        parameter.release_gradient()
 
     def clear(self) -> None:
         self.release()
@@ -264,6 +280,6 @@ class Gradients:
         self._unscaling = None if self.clipping == 1 else self._unscaling
 
     def _drop(self, parameter: ShardedParameter) -> None:
-        parameter.release_gradient()
+        self.release_one(parameter)
         self._assigned.pop(parameter, None)
         parameter.buffer.gradients.drop(parameter.index)

@@ -249,7 +249,7 @@ class ShardedModel:
 
     def discard(self, parameter: ShardedParameter) -> None:
         parameter.release_weights()
-        parameter.release_gradient()
+        self.gradients.release_one(parameter)
         self._handed_over.add(parameter)
         if self._handed_over.issuperset(parameter.buffer.parameters):
             parameter.buffer.weights.free()

@@ -428,13 +428,19 @@ class ShardedParameter:
         with internals.without_subclass_functions():
             gradient = _AUTOGRAD_GRAD.__get__(self.tensor)
             _AUTOGRAD_GRAD.__set__(self.tensor, None)
-        if gradient is not None:
-            if gradient.shape != self.shape:
-                self.displaced()  # which names the resize
-            keeps_rows = self.buffer.gradients.rows is not None and not (self.hooks or self.post_hooks)
-            gradient_to_keep = gradient.detach() if keeps_rows else gradient.detach().to_dense()
-            self.receive_gradient(gradient_to_keep, of_all_boxes=self.spec.boxes is not None)
-            self.model.gradients.lack_their_graph |= gradient.requires_grad
+        if gradient is None:
+            return
+        if gradient.shape != self.shape:
+            self.displaced()  # which names the resize
+        if has_graph := gradient.requires_grad:
+            gradient = gradient.detach()
+        if gradient.layout is not torch.strided and (
+            self.buffer.gradients.rows is None or self.hooks or self.post_hooks
+        ):
+            gradient = gradient.to_dense()
+        self.receive_gradient(gradient, of_all_boxes=self.spec.boxes is not None)
+        if has_graph:
+            self.model.gradients.lack_their_graph = True
 
 
 _AUTOGRAD_GRAD: Any = torch.Tensor.grad

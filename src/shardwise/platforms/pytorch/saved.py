@@ -63,8 +63,8 @@ class _Packer:
             base = base_of(tensor)
             owner = tensor if base is None else base
             parameter = sharded_parameter(owner) or (None if owner.requires_grad else self._parameter_at(tensor))
-            saved = _pack(tensor, parameter)
-        if saved:
+            saved = None if parameter is None else _pack(tensor, parameter)
+        if saved is not None:
             return saved
         if self._outer:
             return _SavedByScript(self._outer[0](tensor), self._outer[1])
@@ -114,13 +114,13 @@ def _pack(tensor: torch.Tensor, parameter: ShardedParameter | None) -> _SavedWei
 
 
 def _unpack(saved: _Saved) -> torch.Tensor:
+    if isinstance(saved, _SavedTensor):
+        _check_unchanged(saved.tensor, saved.version, "a tensor")
+        return saved.tensor
     if isinstance(saved, _SavedByScript):
         return saved.unpack(saved.packed)
     if isinstance(saved, _SavedSplit):
         return saved.rebuild(_unpack(saved.local))
-    if isinstance(saved, _SavedTensor):
-        _check_unchanged(saved.tensor, saved.version, "a tensor")
-        return saved.tensor
     parameter = saved.parameter
     _check_unchanged(parameter.tensor, saved.version, parameter.name)
     weights = parameter.buffer.full if parameter.is_bound else parameter.model.borrow([parameter], writable=False)[0]

@@ -109,6 +109,14 @@ class GatheredTensor(torch.Tensor):
         """Its values in a plain tensor."""
         return self.clone().as_subclass(torch.Tensor)
 
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Clipping moves each parameter's norm to where it is already, which need not cost a call of the guard."""
+        if self.copy_of is None and len(args) == 1 and not kwargs and type(args[0]) is torch.device:
+            with internals.without_subclass_functions():
+                if self.device == args[0]:
+                    return self
+        return super().to(*args, **kwargs)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.full_tensor().detach()
 

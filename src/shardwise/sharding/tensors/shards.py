@@ -186,7 +186,8 @@ class GradientShard(_ParameterShard):
                 "use torch.autograd.grad to differentiate a gradient, or read this one under no_grad"
             )
         factor, stored = self.parameter.model.gradients.settle(), self._stored()
-        return stored.to(self.dtype) if factor == 1 else stored.to(self.dtype) * factor
+        stored = stored if stored.dtype is self.dtype else stored.to(self.dtype)
+        return stored if factor == 1 else stored * factor
 
     def open(self) -> torch.Tensor:
         local = self.read()
@@ -197,8 +198,8 @@ class GradientShard(_ParameterShard):
     def commit(self, local: torch.Tensor) -> None:
         super().commit(local)
         if self.parameter:
-            self.parameter.model.gradients.store(self._stored(), local)
-            evict(self._stored())
+            self.parameter.model.gradients.store(stored := self._stored(), local)
+            evict(stored)
 
     def release(self) -> None:
         if self.parameter and not self._problem and not self.parameter.model.gradients.is_settled:
@@ -212,6 +213,4 @@ class GradientShard(_ParameterShard):
     def _stored(self) -> torch.Tensor:
         assert self.parameter
         self.parameter.buffer.gradients.wait_for_host_buffer()
-        stored = self.parameter.gradient()
-        assert stored is not None
-        return stored.view(-1)
+        return self.parameter.buffer.flat_gradient(self.parameter.index)
