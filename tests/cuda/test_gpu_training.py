@@ -21,7 +21,7 @@ from gpu_cases import (
 )
 from gpus import on_gpus
 from surprises import SURPRISES, surprising_run
-from twin import STAGES, Twin, adamw, config_for, engine_for, seeded, sgd, train_step
+from twin import STAGES, Mlp, Twin, adamw, config_for, engine_for, seeded, sgd, train_step
 
 import shardwise
 from shardwise.distributed import transports
@@ -200,3 +200,20 @@ def _compiled():
 
 def test_a_compiled_model_never_meets_weights_that_are_still_arriving():
     on_gpus(2, _compiled)
+
+
+class KeepsAView(Mlp):
+    kept = None
+
+    def forward(self, x, route):
+        self.kept = self.blocks[1][0].weight.detach() if self.kept is None else self.kept
+        return super().forward(x * self.kept.sum(), route)
+
+
+def _keeping_a_view():
+    for layout in (3, config_for(3, 1, both(PINNED)), "fully_shard"):
+        like_twin(lambda loop: loop.train(range(3)), layout, sgd, KeepsAView)
+
+
+def test_a_view_that_forward_keeps_follows_the_weight():
+    on_gpus(2, _keeping_a_view)

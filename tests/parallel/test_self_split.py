@@ -120,10 +120,24 @@ def _refusals(group):
             engine_for(model, config_for(1), **{"mpu": _mpu(group), **options})
 
 
+def _unmarked_but_alike(stage, group):
+    """Behind a layer of zeros, it has no gradient until the second step."""
+    model, rank = _split(group), dist.get_rank()
+    del model.slopes
+    model.slopes = nn.Parameter(torch.ones(3))
+    nn.init.zeros_(model.down.weight)
+    engine = engine_for(model, config_for(stage), mpu=_mpu(group))
+    engine.backward(engine(inputs(rank // 2, 0)))
+    engine.step()
+    with pytest.raises(shardwise.ConfigError, match="the gradient of slopes differs within a model-parallel group"):
+        engine.backward(engine(inputs(rank // 2, 1)))
+
+
 def _all():
     group = dist.new_subgroups(2)[0]
     for stage in STAGES:
         _train(stage, group)
+        _unmarked_but_alike(stage, group)
     assert script_groups.get_data_parallel_rank() == dist.get_rank() // 2
     _refusals(group)
     shardwise.checkpointing.configure(_mpu(group))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from shardwise.construction.initial_values import InitialValues
-from shardwise.construction.shared_memory import refuse_shared_memory
+from shardwise.construction.shared_memory import guarding_views, refuse_shared_memory
 from shardwise.distributed.coordinator import Call, Coordinator, Level
 from shardwise.sharding.model import ShardedModel
 from shardwise.sharding.partition import UnitPlan
@@ -37,10 +37,11 @@ def build_units(
 ) -> list[Unit]:
     """Shard the planned parameters, starting from the same values on all ranks, and hook their modules. Collective."""
     units = []
-    for plan in plans:
-        units.append(unit := Unit(plan, model, values.of))
-        model.add(unit)
-        after_unit()
+    with guarding_views(model.platform.module):
+        for plan in plans:
+            units.append(unit := Unit(plan, model, values.of))
+            model.add(unit)
+            after_unit()
     values.place_buffers(buffer_dtype)
     model.platform.finish_building()
     for unit in units:  # only now, since a former owner unhooks the modules as it hands over its last parameter

@@ -1,5 +1,7 @@
-"""Find parameters that are tied by their memory, and not by being one object."""
+"""Find tensors that are tied to a parameter by their memory, and not by being one object."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +9,8 @@ from torch import nn
 
 from shardwise.errors import ConfigError
 from shardwise.sharding.parameter import sharded_parameter
-from shardwise.sharding.tensors.gathered import TIED_TO, Tie
+from shardwise.sharding.tensors.gathered import TIED_TO, GatheredTensor, Tie
+from shardwise.sharding.tensors.left_behind import LeftBehindView
 
 _OCCUPANTS = "_shardwise_occupants"
 
@@ -61,10 +64,40 @@ def refuse_shared_memory(module: nn.Module) -> None:
             )
 
 
+@contextlib.contextmanager
+def guarding_views(module: nn.Module) -> Iterator[None]:
+    """Around the move of its parameters: the same for plain attributes, which may never be used."""
+    views = [
+        (f"{path}.{name}".lstrip("."), vars(owner), name, parameter)
+        for path, owner in module.named_modules()
+        for name, value in vars(owner).items()
+        if (parameter := _parameter_behind(value)) is not None
+    ]
+    yield
+    for label, attributes, name, parameter in views:
+        view = attributes[name]
+        # A cast or a move parts them in plain PyTorch too.
+        if sharded_parameter(parameter) and (parameter.dtype, parameter.device) == (view.dtype, view.device):
+            attributes[name] = LeftBehindView.of(view, label, parameter)
+
+
+def _parameter_behind(view: object) -> torch.Tensor | None:
+    if isinstance(view, GatheredTensor):  # from zero.Init
+        source = getattr(view.copy_of.shard, "parameter", None) if view.copy_of else None
+        return source.tensor if source else None
+    if type(view) is not torch.Tensor or view.layout != torch.strided or view.is_inference() or not view.numel():
+        return None
+    others = (other for other in getattr(view.untyped_storage(), _OCCUPANTS, ()) if _occupant(view).overlaps(other))
+    return next((tensor for other in others if isinstance(tensor := other.tie.tensor(), nn.Parameter)), None)
+
+
+def _occupant(tensor: torch.Tensor) -> _Occupant:
+    room = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
+    return _Occupant(Tie(tensor), _laid_like(tensor, room))
+
+
 def _note_ties(tensor: torch.Tensor) -> None:
-    storage = tensor.untyped_storage()
-    room = torch.empty(storage.nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
-    occupant = _Occupant(Tie(tensor), _laid_like(tensor, room))
+    storage, occupant = tensor.untyped_storage(), _occupant(tensor)
     others = [each for each in getattr(storage, _OCCUPANTS, ()) if each.tie.tensor() is not tensor]
     for other in others:
         if other.tie.tensor() is not None and occupant.overlaps(other):

@@ -46,6 +46,11 @@ class BufferPool:
             self._idle.setdefault((buffer.numel(), buffer.dtype), []).append(buffer)
             self._idle_bytes += buffer.nbytes
 
+    def exchange(self, buffer: torch.Tensor, other: torch.Tensor) -> None:
+        """Take a buffer back now, and another later in its place."""
+        self.give_back(buffer)
+        self._lent_bytes += other.nbytes * other.is_cpu
+
     def clear(self) -> None:
         self._idle.clear()
         release_freed_pages()

@@ -170,7 +170,7 @@ def initialize(
     sequence_group = SequenceGroup(groups, dims, Dim.SEQUENCE, agreeing, gathers=zero.stage == 3)
     tensor_group = PeerGroup(groups, dims, Dim.TENSOR, agreeing, gathers=zero.stage == 3)
     expert_group = PeerGroup(groups, dims, Dim.EXPERT, agreeing, gathers=zero.stage == 3)
-    tensor_axis.install(tensor_group, platform)
+    tensor_axis.install(tensor_group, sharded)
     expert_axis.install(expert_group, platform)
     sequence_group.has_cut |= dims.coordinate(Dim.PIPELINE, dist.get_rank()) > 0  # the first stage cuts
     long_context.install(sequence_group, platform)

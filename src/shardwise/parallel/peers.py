@@ -93,7 +93,7 @@ class PeerGroup:
             )
 
     @internals.never_compiled
-    def share(self, label: str, numbers: Sequence[int]) -> list[list[float]]:
+    def share(self, label: str, numbers: Sequence[float]) -> list[list[float]]:
         """Every member's numbers, of which each has as many."""
         with self._together(label):
             return self._share(numbers)
@@ -216,7 +216,7 @@ class PeerGroup:
             return _EXCHANGE in call.name and not call.name.startswith(_EXPERT)
         return _EXCHANGE in call.name and not call.name.startswith(_TENSOR)
 
-    def _share(self, numbers: Sequence[int]) -> list[list[float]]:
+    def _share(self, numbers: Sequence[float]) -> list[list[float]]:
         table = torch.tensor([numbers] * self.size, dtype=torch.float64, device="cpu")
         if self._numbers:
             finish(self._numbers.gather(table.view(-1)))

@@ -151,6 +151,8 @@ class Executor:
         return met
 
     def _gather(self, action: _Action, units: Sequence[int], phase: Phase) -> None:
+        for unit in units:
+            self._units[unit].refuse_lost_writes()
         self._wanted, self._phase = [unit for unit in units if not self._units[unit].present], phase
         try:
             if self._wanted:

@@ -1,6 +1,6 @@
 """A model's gradients as the script sees them: `grad`, hooks, and which parameters have one."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
@@ -12,6 +12,14 @@ from shardwise.sharding.unit import Sync
 
 if TYPE_CHECKING:
     from shardwise.sharding.model import ShardedModel
+
+
+class GradientObserver(Protocol):
+    def see(self, parameter: ShardedParameter, gradient: torch.Tensor) -> None:
+        """This rank's own, before any average."""
+
+    def backward_ended(self, *, failed: bool) -> None:
+        """On all ranks."""
 
 
 class Gradients:
@@ -37,6 +45,7 @@ class Gradients:
         self._awaiting_post_hooks: dict[ShardedParameter, None] = {}
         self._not_kept: set[ShardedParameter] = set()
         self._hook_error: Exception | None = None
+        self.observer: GradientObserver | None = None
 
     def receive(self, parameter: ShardedParameter, gradient: torch.Tensor, *, of_all_boxes: bool = False) -> None:
         """Take this rank's own gradient from backward."""
@@ -46,6 +55,8 @@ class Gradients:
                 self._not_kept.add(parameter)
                 return
             self.start_keeping(parameter)
+        if self.observer:
+            self.observer.see(parameter, gradient)
         factor = model.driver.gradient_factor() * parameter.unit.gradient_factor
         factor *= 1.0 if of_all_boxes else parameter.spec.division.gradient_factor
         if of_all_boxes or parameter.hooks or parameter.post_hooks:

@@ -144,6 +144,11 @@ class ShardedModel:
                 parameter.expects_edits |= writable
             return [parameter.view() for parameter in parameters]
 
+    def refresh_escaped_views(self) -> None:
+        """Any module may use a view that an earlier forward has kept."""
+        if stale := [unit.number for unit in self.units if unit.escaped_views.are_stale]:
+            self.scheduler.borrow(stale, in_backward=False)
+
     def begin_backward(self) -> None:
         self.in_optimizer_step = False  # one may have raised, or have called a closure
         self.executor.in_backward = True
@@ -165,6 +170,8 @@ class ShardedModel:
                 self.driver.backward_ended(failed=True)
                 raise
             self.driver.backward_ended(failed=failed)
+            if self.gradients.observer:
+                self.gradients.observer.backward_ended(failed=failed)
             self.gradients.run_post_hooks()
             self.strangers.refuse_gradients()
         finally:
@@ -178,6 +185,7 @@ class ShardedModel:
 
     def read(self, parameter: ShardedParameter) -> torch.Tensor:
         """Gather a sharded parameter's box as the script sees it. The other ranks may be anywhere."""
+        parameter.unit.refuse_lost_writes()
         if len(parameter.weight_cut().holders) == 1:
             return parameter.weight_cut().gather_box(parameter.weight_shard().read())
         with self.coordinator.lock:
@@ -226,6 +234,8 @@ class ShardedModel:
     def adopt_edits(self, buffers: Sequence[FlatBuffer] | None = None, *, allow_displaced: bool = False) -> None:
         """Bring masters up to date with whatever the script has written to the weights."""
         self.scheduler.release_idle()
+        for unit in self.units:
+            unit.refuse_lost_writes()
         for unit in self.units if self.scheduler.has_pins else ():
             unit.adopt_edits()
         for buffer in self.buffers if buffers is None else buffers:

@@ -232,9 +232,18 @@ class ShardedParameter:
             return True
         return bool(self._aliases) and any(internals.version_of(probe) != at for probe, at, _ in self._aliases)
 
+    def was_written_through_a_view(self) -> bool:
+        """The same while it is sharded, when the slices and `detach()` of its last gather still share its counter."""
+        return self.was_written() or internals.version_of(self.tensor) != self._known_version
+
     def forget_writes(self) -> None:
         self._known_version, self._alias_was_written = internals.version_of(self.tensor), False
         self._aliases = [(probe, internals.version_of(probe), held) for probe, _, held in self._aliases]
+
+    def count_write(self) -> None:
+        """As any in-place operation would, for one that has been made on a stand-in."""
+        torch.autograd.graph.increment_version(self.tensor)
+        self._known_version += not self.is_bound
 
     def _count_update(self) -> None:
         self._known_version += 1

@@ -9,6 +9,7 @@ import torch
 from shardwise.distributed.heap import release_freed_pages
 from shardwise.distributed.pool import BufferPool
 from shardwise.distributed.streams import Transfer, finish
+from shardwise.sharding.escaped_views import EscapedViews
 from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.sharding.parameter import ShardedParameter
 from shardwise.sharding.partition import UnitPlan, plan_buffers
@@ -57,6 +58,7 @@ class Unit:
         self.device = groups.device
         self._gathers: list[Transfer] = []
         self._contents: list[torch.Tensor] | None = None
+        self.escaped_views = EscapedViews(self)
         self.buffers = [FlatBuffer(members, groups) for members in plan_buffers(plan)]
         for buffer in self.buffers:
             for index, parameter in enumerate(buffer.parameters):
@@ -119,6 +121,8 @@ class Unit:
     def finish_gather(self) -> None:
         while self._gathers:
             finish(self._gathers.pop(0))
+        if self.present:
+            self.escaped_views.follow(self.model.groups.pool)
 
     def bind(self) -> None:
         """From GATHERED to UNSHARDED."""
@@ -139,10 +143,15 @@ class Unit:
         self.finish_gather()
         self.unbind()
         self.state = UnitState.SHARDED
+        self.escaped_views.note()
         for buffer in self.buffers:
             if buffer.full is not None:
                 full, buffer.full = buffer.full, None
                 pool.give_back(full)
+
+    def refuse_lost_writes(self) -> None:
+        if self.state is UnitState.SHARDED:
+            self.escaped_views.refuse_writes()
 
     def watch_contents(self) -> None:
         """While it is pinned, notice even those changes that leave no trace on the parameters."""

@@ -51,6 +51,7 @@ class GatheredParameters:
                 model.scheduler.serve_after_fetch(in_backward=model.platform.in_backward())
                 for unit in units:
                     model.units[unit].watch_contents()
+                    model.units[unit].escaped_views.are_snapshots = not model.is_computing
             for parameter in (p for p in parameters if p.spec.boxes):
                 parameter.hold_whole()
 

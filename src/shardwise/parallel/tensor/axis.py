@@ -19,9 +19,14 @@ from shardwise.parallel.tensor.entrances import Entrances
 from shardwise.parallel.tensor.exchanges import Exchanges
 from shardwise.parallel.tensor.layers import SplitBlock
 from shardwise.parallel.tensor.rules import rules_for
-from shardwise.parallel.tensor.self_split import is_marked, marked_divisions, require_same_whole_parameters
+from shardwise.parallel.tensor.self_split import (
+    SameWholeGradients,
+    is_marked,
+    marked_divisions,
+    require_same_whole_parameters,
+)
 from shardwise.sharding.boxes import Boxes, Division
-from shardwise.sharding.platform import Platform
+from shardwise.sharding.model import ShardedModel
 
 _RECORDED_SIZE = "_shardwise_tp_size"
 
@@ -65,15 +70,16 @@ class TensorAxis:
         for tensor, cut in (cut for block in self._blocks for layer in block.layers for cut in layer.cuts()):
             self.divisions[tensor] = Division(Boxes(tuple(tensor.shape), *cut, holders, own), 1 / dims.tensor)
 
-    def install(self, group: PeerGroup, platform: Platform) -> None:
+    def install(self, group: PeerGroup, sharded: ShardedModel) -> None:
         """Before the units are built. Their wrappers then lie outside these."""
         if group.size == 1:
             return
         initialize_tensor_parallel(group.size)
         if self._splits_itself:
             require_same_whole_parameters(self._model, group)
+            sharded.gradients.observer = SameWholeGradients(self._model, group)
             return
-        exchanges, tried = Exchanges(group), set[type]()
+        exchanges, tried, platform = Exchanges(group), set[type](), sharded.platform
         for block in self._blocks:
             SplitBlock(block, exchanges, on_trial=block.is_doubtful and type(block.module) not in tried).install(
                 platform

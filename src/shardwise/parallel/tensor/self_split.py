@@ -1,5 +1,6 @@
 """A model that splits itself as Megatron's do, and marks the parameters of which each rank has a box."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,8 +9,10 @@ from torch import nn
 from shardwise.errors import ConfigError
 from shardwise.parallel.peers import PeerGroup
 from shardwise.sharding.boxes import Boxes, Division
-from shardwise.sharding.parameter import sharded_parameter
+from shardwise.sharding.parameter import ShardedParameter, sharded_parameter
 from shardwise.sharding.tensors.checksums import checksum
+
+_SUMS = 15
 
 
 def is_marked(tensor: torch.Tensor) -> bool:
@@ -59,3 +62,43 @@ def require_same_whole_parameters(model: nn.Module, group: PeerGroup) -> None:
                 f"mpu: {name} differs within a model-parallel group, but is not marked as split; "
                 "set its tensor_model_parallel and partition_dim, or initialise it alike on these ranks"
             )
+
+
+class SameWholeGradients:
+    """Finds those that start alike, as zeros and ones do, by the first gradient of each that is not negligible."""
+
+    def __init__(self, model: nn.Module, group: PeerGroup) -> None:
+        self._group = group
+        self._in_doubt = {name: p for name, p in model.named_parameters() if p.requires_grad and not is_marked(p)}
+        self._sketches: dict[int, torch.Tensor | None] = dict.fromkeys(map(id, self._in_doubt.values()))
+
+    def see(self, parameter: ShardedParameter, gradient: torch.Tensor) -> None:
+        if (key := id(parameter.tensor)) in self._sketches:
+            earlier = self._sketches[key]
+            self._sketches[key] = _sketch(gradient) if earlier is None else earlier + _sketch(gradient)
+
+    def backward_ended(self, *, failed: bool) -> None:
+        if not self._in_doubt:
+            return
+        own = [[0.0] * (_SUMS + 1) if each is None or failed else each.tolist() for each in self._sketches.values()]
+        shared = self._group.share("the unmarked gradients", [number for sketch in own for number in sketch])
+        table = torch.tensor(shared, dtype=torch.float64, device="cpu").view(self._group.size, len(own), -1)
+        norms, gaps = table[..., 0].amin(0).tolist(), (table.amax(0) - table.amin(0)).amax(1).tolist()
+        # Kernels need not repeat to the bit, and a gradient that should be zero is then all noise.
+        negligible = 1e-3 * max(norms) if all(map(math.isfinite, gaps)) else math.inf
+        judged = {
+            name: gap / norm for name, norm, gap in zip(self._in_doubt, norms, gaps, strict=True) if norm > negligible
+        }
+        self._in_doubt = {name: p for name, p in self._in_doubt.items() if judged.get(name, 1) > 0.05}
+        self._sketches = dict.fromkeys(map(id, self._in_doubt.values()))
+        if differing := [name for name in judged if name in self._in_doubt]:
+            raise ConfigError(
+                f"mpu: the gradient of {differing[0]} differs within a model-parallel group, but it is not marked as "
+                "split; set its tensor_model_parallel and partition_dim, or give these ranks the same data and dropout"
+            )
+
+
+def _sketch(gradient: torch.Tensor) -> torch.Tensor:
+    """Its norm, and sums that lie about as far from another's as the two gradients do."""
+    flat = gradient.to_dense().reshape(-1).real.float()
+    return torch.stack([flat.norm(), *(flat[start::_SUMS].sum() for start in range(_SUMS))])

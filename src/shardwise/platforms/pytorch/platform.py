@@ -147,6 +147,8 @@ class TorchPlatform:
         try:
             with lock, internals.without_dispatch_modes():
                 scheduler.unshard_for_forward(visit)
+                if visit.parent is None and not recomputing:
+                    self._model.refresh_escaped_views()
             output, entries = self._record(unit, method, args, kwargs)
         except BaseException as error:
             with lock, internals.without_dispatch_modes(), contextlib.suppress(RankLostError):

@@ -146,7 +146,8 @@ class ReshardedParameter(ManagedParameter):
             **replace(kwargs, ReshardedParameter, lambda t: stand_ins[id(t)]),
         )
         if targets := _targets(name, args, kwargs):
-            torch.autograd.graph.increment_version(targets)
+            for target in targets:
+                _handle(target).count_write()
             return targets[0] if result is stand_ins[id(targets[0])] else result
         if (
             isinstance(result, torch.Tensor)

@@ -1,0 +1,79 @@
+"""Views of a unit's gathered weights that the script still holds when the unit is freed."""
+
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardwise.distributed.pool import BufferPool
+from shardwise.errors import UsageError
+from shardwise.sharding.flat_buffer import FlatBuffer
+from shardwise.torch_internals import has_views
+
+if TYPE_CHECKING:
+    from shardwise.sharding.unit import Unit
+
+_Memory = weakref.ref[torch.UntypedStorage]
+
+
+class EscapedViews:
+    """Their memory becomes the unit's again at its next gather, so that they show the weights in every forward.
+
+    Those from `GatheredParameters` keep their values instead, as in DeepSpeed. A write to either kind raises.
+    """
+
+    def __init__(self, unit: "Unit") -> None:
+        self._unit = unit
+        self._following: dict[FlatBuffer, _Memory] = {}
+        self._snapshots: list[_Memory] = []
+        self._edit_count = 0
+        self._were_followed = False
+        self.are_snapshots = False
+        """Of the weights that are gathered now."""
+
+    def note(self) -> None:
+        """Call when the parameters have let go of the gathered weights, and the buffers are about to."""
+        for buffer in self._unit.buffers:
+            if buffer.full is not None and has_views(buffer.full):
+                memory, self._edit_count = weakref.ref(buffer.full.untyped_storage()), self._count_edits()
+                if self.are_snapshots and not self._were_followed:
+                    self._snapshots.append(memory)
+                else:
+                    self._following[buffer] = memory
+        self.are_snapshots = self._were_followed = False
+
+    @property
+    def are_stale(self) -> bool:
+        return any(memory() is not None for memory in self._following.values()) and (
+            self._edit_count != self._count_edits()
+        )
+
+    def follow(self, pool: BufferPool) -> None:
+        """Move weights that have just arrived into the memory of the views."""
+        if not self._following:
+            return
+        self.refuse_writes()
+        while self._following:
+            buffer, memory = self._following.popitem()
+            if (storage := memory()) is not None and buffer.full is not None:
+                with torch.inference_mode(False):
+                    viewed = buffer.full.new_empty(0).set_(storage).copy_(buffer.full)
+                arrived, buffer.full, self._were_followed = buffer.full, viewed, True
+                pool.exchange(arrived, viewed)
+
+    def refuse_writes(self) -> None:
+        """Call while the unit is sharded, when a write through a view has reached no shard."""
+        if not (self._following or self._snapshots):
+            return
+        self._snapshots = [memory for memory in self._snapshots if memory() is not None]
+        if written := [parameter for parameter in self._unit.parameters if parameter.was_written_through_a_view()]:
+            for parameter in written:
+                parameter.forget_writes()
+            raise UsageError(
+                f"a view of {written[0].name} that was taken inside forward, GatheredParameters or unshard has been "
+                "written to since, which changed no weight; write to the parameter itself, or clone() the view if a "
+                "copy was meant"
+            )
+
+    def _count_edits(self) -> int:
+        return sum(parameter.edit_count for parameter in self._unit.parameters)
