@@ -4,6 +4,7 @@ import ast
 import io
 import pickletools
 import re
+import sys
 import warnings
 import zipfile
 from datetime import timedelta
@@ -194,6 +195,15 @@ def test_backward_is_seen_from_inside():
     torch.autograd.grad(loss, leaf)
     assert events == ["SumBackward0", (True, "this", False), "ended", "SumBackward0", (True, None, True), "ended"]
     assert not internals.in_backward()
+
+
+def test_an_announcement_leaves_the_references_to_its_value_as_they_were():
+    values = [object()] * 10
+    count = sys.getrefcount(values[0])
+    with internals.announcing(values[0]), internals.announcing("inner"):
+        pass
+    after = sys.getrefcount(values[0])
+    assert after == count
 
 
 def test_hooks_can_be_taken_off_a_leaf_and_their_handles_still_work():

@@ -1,6 +1,8 @@
 """Every private name of torch that Shardwise uses. tests/test_torch_internals.py checks what we rely on of each."""
 
 import contextlib
+import ctypes
+import functools
 import operator
 import sys
 from collections import OrderedDict
@@ -159,11 +161,26 @@ def call_when_backward_ends(callback: Callable[[], None]) -> None:
 def announcing(value: object) -> Iterator[None]:
     """Make `value` known to the hooks of a backward that starts inside, on whichever thread autograd runs them."""
     before = announcement()
-    _C._stash_obj_in_tls(_ANNOUNCEMENT, value)
+    _announce(value)
     try:
         yield
     finally:
-        _C._stash_obj_in_tls(_ANNOUNCEMENT, before)
+        _announce(before)
+
+
+def _announce(value: object) -> None:
+    if _stashing_steals_a_reference():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _C._stash_obj_in_tls(_ANNOUNCEMENT, value)
+
+
+@functools.cache
+def _stashing_steals_a_reference() -> bool:
+    """torch 2.11 later drops one that it never took, and so frees an object that is in use."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe := object()))
+    count = sys.getrefcount(probe)
+    _C._stash_obj_in_tls(_ANNOUNCEMENT, probe)
+    return sys.getrefcount(probe) == count
 
 
 def announcement() -> Any:

@@ -290,7 +290,7 @@ def _cpu_matmul(stage):
         engine = engine_for(seeded(Mixed), config_for(stage, shardwise={"cpu_fp32_matmul": switch}, **BF16))
         saved = []
         with Products() as seen:
-            with torch.autograd.graph.saved_tensors_hooks(lambda t, s=saved: s.append(t.dtype) or t, lambda t: t):
+            with torch.autograd.graph.saved_tensors_hooks(lambda t, s=saved: s.append(t) or t, lambda t: t):
                 output = engine(inputs(0, 0))
             loss = output.float().square().mean()
             loss.backward() if bare else engine.backward(loss)
@@ -298,7 +298,7 @@ def _cpu_matmul(stage):
                 engine(inputs(0, 0))
         assert set(seen.dtypes) == {dtype}
         assert output.dtype == torch.bfloat16
-        assert set(saved) == {torch.bfloat16}
+        assert {t.dtype for t in saved if t.numel()} == {torch.bfloat16}  # torch 2.11's checkpoint saves an empty one
         engine.step()
         norms.append(float(engine.get_global_grad_norm()))
         with Products() as outside:

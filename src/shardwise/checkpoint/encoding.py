@@ -136,7 +136,8 @@ def decode(encoded: Any, tensor_at: Callable[[int], torch.Tensor], *, what: str,
             case "tensor", place:
                 return tensor_at(place)
             case "sparse", [layout, shape, indices, values] if layout in _SPARSE.values():
-                entries = torch.sparse_coo_tensor(tensor_at(indices), tensor_at(values), shape, check_invariants=True)
+                with torch.sparse.check_sparse_tensor_invariants():
+                    entries = torch.sparse_coo_tensor(tensor_at(indices), tensor_at(values), shape)
                 return entries.coalesce().to_sparse(layout=getattr(torch, f"sparse_{layout}"))
             case "pickle", [kind, place]:
                 if not allow_pickle:

@@ -121,7 +121,8 @@ class InitialValues:
         if count != len(values):
             indices, values = indices.new_empty(len(indices), count), values.new_empty(count, *values.shape[1:])
         parts = self._groups.broadcast(indices.clone()), self._groups.broadcast(values.clone())
-        shared = torch.sparse_coo_tensor(*parts, own.shape, is_coalesced=True, check_invariants=False)
+        with torch.sparse.check_sparse_tensor_invariants(False):  # given only the argument, torch 2.11 warns
+            shared = torch.sparse_coo_tensor(*parts, own.shape, is_coalesced=True)
         return shared.to_sparse(layout=buffer.layout)
 
     def _is_stored(self, tensor: torch.Tensor) -> bool:

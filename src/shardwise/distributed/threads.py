@@ -47,6 +47,7 @@ def patient_network_threads() -> Iterator[None]:
 
     Woken by a message, such a thread would take the core from a sender that holds the connection's lock, and then
     spin on that lock for the rest of its time slice. Batch threads get the same share of a core, but wait their turn.
+    torch 2.11 does not name these threads, so there they are left as they are.
     """
     if sys.platform != "linux" or not _TASKS.is_dir():
         yield

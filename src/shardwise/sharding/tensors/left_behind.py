@@ -16,31 +16,31 @@ class LeftBehindView(torch.Tensor):
     It cannot be refused at once: `spectral_norm`, for one, leaves such a view for the first forward to replace.
     """
 
-    _name: str
-    _plain: torch.Tensor
-    _parameter: torch.Tensor
-    _versions: list[int]
+    label: str
+    plain: torch.Tensor
+    parameter: torch.Tensor
+    versions: list[int]
 
     @classmethod
     def of(cls, view: torch.Tensor, name: str, parameter: torch.Tensor) -> "LeftBehindView":
         guarded = view.detach().as_subclass(cls)
-        guarded._name, guarded._plain, guarded._parameter = name, view, parameter
-        guarded._versions = guarded._current_versions()
+        guarded.label, guarded.plain, guarded.parameter = name, view, parameter
+        guarded.versions = guarded._current_versions()
         return guarded
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._plain.detach().clone()
+        return self.plain.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain.detach().__reduce_ex__(protocol)
+        return self.plain.detach().__reduce_ex__(protocol)
 
     def _current_versions(self) -> list[int]:
-        return [internals.version_of(self._plain), internals.version_of(self._parameter)]
+        return [internals.version_of(self.plain), internals.version_of(self.parameter)]
 
     def _refuse_changes(self) -> None:
-        if self._current_versions() != self._versions:
+        if self._current_versions() != self.versions:
             raise UsageError(
-                f"{self._name} was a view of a parameter, which sharding has moved, and one of the two has changed "
+                f"{self.label} was a view of a parameter, which sharding has moved, and one of the two has changed "
                 "since; take the view in forward, or clone() it if a copy was meant"
             )
 
@@ -57,4 +57,4 @@ class LeftBehindView(torch.Tensor):
 
 
 def _plain(view: LeftBehindView) -> torch.Tensor:
-    return view._plain
+    return view.plain
