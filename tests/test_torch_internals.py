@@ -197,6 +197,20 @@ def test_backward_is_seen_from_inside():
     assert not internals.in_backward()
 
 
+def test_a_module_that_was_compiled_earlier_starts_at_an_assigned_forward():
+    traced, module = [], torch.nn.Sequential(torch.nn.Tanh())
+    module.compile(backend="eager")
+
+    def forward(x):
+        traced.append(torch.compiler.is_compiling())
+        return x + 1
+
+    internals.leave_uncompiled(forward, with_callees=False)
+    module.forward = forward
+    internals.compile_from_forward(module)
+    assert module(torch.ones(())) == 2 and traced == [False]
+
+
 def test_an_announcement_leaves_the_references_to_its_value_as_they_were():
     values = [object()] * 10
     count = sys.getrefcount(values[0])

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import operator
 import sys
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -97,6 +98,20 @@ def leave_uncompiled(function: Callable[..., Any], *, with_callees: bool) -> Non
     frames = _C._dynamo.eval_frame
     callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+
+
+def compile_from_forward(module: nn.Module) -> None:
+    """Make an earlier `module.compile()` start at a `forward` that has been assigned since, as a later one would.
+
+    For its own modules torch 2.14 starts in an extra frame around the call, and would trace through that `forward`.
+    """
+    for cell in getattr(vars(module).get("_compiled_call_impl"), "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            if (
+                isinstance(frame := cell.cell_contents, types.FunctionType)
+                and getattr(frame, "__wrapped__", None) == module._call_impl
+            ):
+                cell.cell_contents = module._call_impl
 
 
 class UntracedDispatchMode(TorchDispatchMode):

@@ -1,6 +1,7 @@
 """Gathers and reductions through memory that the CPU ranks of one host share."""
 
 import contextlib
+import ctypes
 import hashlib
 import mmap
 import os
@@ -18,6 +19,7 @@ from shardwise.distributed.transports import PeerTransport, write_mean
 Run = tuple[int, torch.Tensor]
 """Where some elements of a buffer start, and those."""
 
+_CLOSE_ON_EXEC = 1
 _SLOT_BYTES = 1 << 22
 # Below this, a range travels as fast in a message, and the ranks need not wait for each other.
 _WORTH_SHARING = 1 << 17
@@ -53,9 +55,11 @@ class Slots:
 
 def _create(files: contextlib.ExitStack) -> tuple[torch.Tensor, torch.Tensor]:
     """The slots, and what leads another process to them."""
-    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+    if sys.platform != "linux":
         raise OSError
-    file = os.memfd_create("shardwise")
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda's builds of Python lack os.memfd_create
+    if create is None or (file := create(b"shardwise", _CLOSE_ON_EXEC)) < 0:
+        raise OSError
     files.callback(os.close, file)
     os.fchmod(file, 0o600)
     os.posix_fallocate(file, 0, 2 * _SLOT_BYTES)  # so that a lack of memory is an error here, and no signal later

@@ -92,6 +92,7 @@ class Wrappers:
         chain.append(kind(module, method, around))
         if method == "forward" and isinstance(module, nn.Module):
             self._forwards[module] = chain
+            internals.compile_from_forward(module)
 
     def mend(self) -> None:
         """Wrap any `forward` again that has been assigned since."""
