@@ -285,7 +285,24 @@ def _merged_adapter():
         twin.assert_matches(engine)
 
 
+def _views_that_outlive_their_block():
+    batch = batch_of("plain", 5, 0)
+    for stage in (0, 3):
+        for take in (torch.Tensor.detach, lambda weight: weight.data[1:]):
+            engine = engine_for(decoder("Llama"), tensor_config(stage))
+            with shardwise.zero.GatheredParameters(weight := engine.module.model.layers[0].mlp.up_proj.weight):
+                view = take(weight).mul_(2)
+            weight.data.mul_(2)
+            engine.backward(loss_on(engine, batch))
+            engine.step()
+            view.zero_()
+            with pytest.raises(shardwise.UsageError, match=r"a view of .*up_proj\.weight .* changed no weight"):
+                engine.backward(loss_on(engine, batch))
+                engine.step()
+
+
 def _on_two_ranks():
+    _views_that_outlive_their_block()
     _merged_adapter()
     _dropout()
     _exchanges()

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from loops import LAYOUTS, Loop, assert_like_twin
 from ranks import run_ranks
 from torch import nn
@@ -79,6 +80,50 @@ def _views_from_forward():
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_view_that_forward_keeps_follows_the_weight(world_size):
     run_ranks(world_size, _views_from_forward)
+
+
+def _reading_after_each_change(folder, loop):
+    model, seen = loop.model, []
+    weight, start = model.blocks[1].weight, shardwise.full_state_dict(model)
+    changes = [
+        lambda: loop.train([1]),
+        lambda: weight.data.mul_(0.5),
+        lambda: nn.init.constant_(weight, 0.1),
+        lambda: model.load_state_dict(start),
+        lambda: setattr(weight, "data", weight.data.copy_(weight.data + 1)),
+        lambda: shardwise.load_full_state_dict(model, start),
+        lambda: weight.data.fill_(2) if loop.is_twin else shardwise.safe_set_full_fp32_param(weight, twos),
+    ]
+    twos = torch.full(weight.shape, 2.0)
+    _evaluate(loop)
+    for change in changes:
+        change()
+        seen.append(model.blocks[1].kept.clone())
+    if loop.engine:
+        loop.engine.save_checkpoint(folder)
+        weight.data.zero_()
+        loop.engine.load_checkpoint(folder)
+        assert torch.equal(model.blocks[1].kept, twos)
+    return seen
+
+
+def _kept_by_one_rank(loop):
+    kept, seen = [], []
+    if dist.get_rank() == 0:
+        loop.model.blocks[0][0].register_forward_hook(lambda layer, *_: kept.append(layer.weight.detach()))
+    loop.train(range(6), after_step=lambda _: seen.extend(view.clone() for view in kept[:1]))
+    return seen
+
+
+def _views_between_forwards(folder):
+    script = functools.partial(_reading_after_each_change, folder)
+    assert_like_twin(script, SHARDED, build=Keepers)
+    assert_like_twin(script, ["fully_shard"], build=Keepers, make_optimizer=torch.optim.Adafactor)
+    assert_like_twin(_kept_by_one_rank, SHARDED, make_optimizer=functools.partial(torch.optim.SGD, lr=0.01))
+
+
+def test_it_is_up_to_date_as_soon_as_the_weight_has_changed(tmp_path):
+    run_ranks(2, _views_between_forwards, tmp_path)
 
 
 def _from_block(loop, take):

@@ -109,6 +109,7 @@ def load(
         training.finish_loading()
     if not custom_load_fn:
         run_load_hooks(training)
+    sharded.refresh_escaped_views()
     return str(opened[0].path), client_state
 
 

@@ -55,11 +55,15 @@ def _step_on_shards(
     parameters = _parameters(optimizer)
     if any(map(callable, (*args, *kwargs.values()))) or has_step_hooks([optimizer]) or not parameters:
         return step(*args, **kwargs)  # a closure or a hook must see the whole parameters
+    models = dict.fromkeys(parameter.model for parameter in parameters)
     with contextlib.ExitStack() as stack:
-        for model in {parameter.model for parameter in parameters}:
+        for model in models:
             stack.enter_context(model.edits.changing())
         _agree_to_step(optimizer, parameters)
-        return _run_on_masters(optimizer, parameters, functools.partial(step, *args, **kwargs))
+        result = _run_on_masters(optimizer, parameters, functools.partial(step, *args, **kwargs))
+    for model in models:
+        model.refresh_escaped_views()
+    return result
 
 
 def _run_on_masters(optimizer: Optimizer, parameters: list[ShardedParameter], step: Callable[[], Any]) -> Any:
@@ -133,9 +137,11 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for members, listed in vars(optimizer).pop(_LISTED_ORDER, ()):
         members[:] = listed
-    for parameter in _parameters(optimizer):
+    for parameter in (parameters := _parameters(optimizer)):
         parameter.model.in_optimizer_step = False
         parameter.show(as_visible=False)
+    for model in dict.fromkeys(parameter.model for parameter in parameters):
+        model.refresh_escaped_views()
 
 
 def _place(parameter: ShardedParameter | None) -> tuple[float, int]:

@@ -602,6 +602,7 @@ class Engine(nn.Module):
             self.global_steps, self.skipped_steps, driver.optimizer, self.global_samples, totals.loss, samples
         )
         driver.optimizer.check_disk()
+        self._sharded.refresh_escaped_views()
 
 
 def _iterator(batches: Any) -> Iterator[Any] | None:

@@ -86,7 +86,7 @@ class Edits:
         """The parameters whose full weights this rank has written to since the last `compare`."""
         if not self._compares:
             return []
-        resident = (p for unit in self._model.units if not unit.reshards for p in unit.parameters)
+        resident = (p for unit in self._model.units if not unit.reshards for p in unit.parameters if not p.spec.boxes)
         return [*self._checksums, *(parameter.number for parameter in resident if parameter.was_written())]
 
     def compare(self) -> None:
@@ -101,7 +101,7 @@ class Edits:
             written = self._checksums.get(parameter.number) if parameter.is_spread else checksum(parameter.tensor)
             self._kin.update({parameter.name: kin} if (kin := parameter.spec.kin) else {})
             own[parameter.name] = own.get(parameter.name, 0) + (0 if written is None else 1 + int(written))
-            if not parameter.unit.reshards:
+            if not parameter.is_spread:
                 parameter.forget_writes()
         self._checksums.clear()
         self._operands.clear()

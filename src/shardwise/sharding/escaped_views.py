@@ -1,6 +1,7 @@
 """Views of a unit's gathered weights that the script still holds when the unit is freed."""
 
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,13 +12,14 @@ from shardwise.sharding.flat_buffer import FlatBuffer
 from shardwise.torch_internals import has_views
 
 if TYPE_CHECKING:
+    from shardwise.sharding.parameter import ShardedParameter
     from shardwise.sharding.unit import Unit
 
 _Memory = weakref.ref[torch.UntypedStorage]
 
 
 class EscapedViews:
-    """Their memory becomes the unit's again at its next gather, so that they show the weights in every forward.
+    """Their memory becomes the unit's again at its next gather, which follows each change of the weights.
 
     Those from `GatheredParameters` keep their values instead, as in DeepSpeed. A write to either kind raises.
     """
@@ -26,6 +28,7 @@ class EscapedViews:
         self._unit = unit
         self._following: dict[FlatBuffer, _Memory] = {}
         self._snapshots: list[_Memory] = []
+        self._wholes: list[tuple[ShardedParameter, _Memory]] = []
         self._edit_count = 0
         self._were_followed = False
         self.are_snapshots = False
@@ -42,11 +45,16 @@ class EscapedViews:
                     self._following[buffer] = memory
         self.are_snapshots = self._were_followed = False
 
+    def note_whole(self, parameter: "ShardedParameter", whole: torch.Tensor) -> None:
+        """The same for one that is cut into boxes, and has let go of the memory in which it was held whole."""
+        if has_views(whole):
+            self._wholes.append((parameter, weakref.ref(whole.untyped_storage())))
+
     @property
     def are_stale(self) -> bool:
-        return any(memory() is not None for memory in self._following.values()) and (
-            self._edit_count != self._count_edits()
-        )
+        if not self._following or self._edit_count == self._count_edits():
+            return False
+        return any(memory() is not None for memory in self._following.values())
 
     def follow(self, pool: BufferPool) -> None:
         """Move weights that have just arrived into the memory of the views."""
@@ -66,14 +74,23 @@ class EscapedViews:
         if not (self._following or self._snapshots):
             return
         self._snapshots = [memory for memory in self._snapshots if memory() is not None]
-        if written := [parameter for parameter in self._unit.parameters if parameter.was_written_through_a_view()]:
-            for parameter in written:
-                parameter.forget_writes()
-            raise UsageError(
-                f"a view of {written[0].name} that was taken inside forward, GatheredParameters or unshard has been "
-                "written to since, which changed no weight; write to the parameter itself, or clone() the view if a "
-                "copy was meant"
-            )
+        _refuse_writes(self._unit.parameters)
+
+    def refuse_writes_to_wholes(self) -> None:
+        if wholes := self._wholes:
+            self._wholes = [(parameter, memory) for parameter, memory in wholes if memory() is not None]
+            _refuse_writes([parameter for parameter, _ in wholes if not parameter.held_whole])
 
     def _count_edits(self) -> int:
         return sum(parameter.edit_count for parameter in self._unit.parameters)
+
+
+def _refuse_writes(parameters: Sequence["ShardedParameter"]) -> None:
+    if written := [parameter for parameter in parameters if parameter.was_written_through_a_view()]:
+        for parameter in written:
+            parameter.forget_writes()
+        raise UsageError(
+            f"a view of {written[0].name} that was taken inside forward, GatheredParameters or unshard has been "
+            "written to since, which changed no weight; write to the parameter itself, or clone() the view if a "
+            "copy was meant"
+        )

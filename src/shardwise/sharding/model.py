@@ -145,9 +145,14 @@ class ShardedModel:
             return [parameter.view() for parameter in parameters]
 
     def refresh_escaped_views(self) -> None:
-        """Any module may use a view that an earlier forward has kept."""
-        if stale := [unit.number for unit in self.units if unit.escaped_views.are_stale]:
-            self.scheduler.borrow(stale, in_backward=False)
+        """After weights have changed. One rank may read alone here, so no `share` may follow without a barrier."""
+        if self.in_optimizer_step and not self.scheduler.in_forward:
+            return
+        if (stale := [unit.number for unit in self.units if unit.escaped_views.are_stale]) and not self._in_backward():
+            with self.coordinator.lock, internals.without_dispatch_modes():
+                self.scheduler.borrow(stale, in_backward=False)
+                if not self.scheduler.in_forward:
+                    self.scheduler.release_idle()
 
     def begin_backward(self) -> None:
         self.in_optimizer_step = False  # one may have raised, or have called a closure

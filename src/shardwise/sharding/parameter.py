@@ -147,8 +147,10 @@ class ShardedParameter:
         assert self.held_whole
         self.held_whole.depth -= 1
         if not self.held_whole.depth:
-            self.held_whole = None
+            whole, self.held_whole = self.tensor.detach(), None
             self.unbind()
+            self.forget_writes()
+            self.unit.escaped_views.note_whole(self, whole)
         if written is not None:
             self.model.write_whole(self, written)
             self._show_whole(written)

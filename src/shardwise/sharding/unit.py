@@ -152,6 +152,7 @@ class Unit:
     def refuse_lost_writes(self) -> None:
         if self.state is UnitState.SHARDED:
             self.escaped_views.refuse_writes()
+        self.escaped_views.refuse_writes_to_wholes()
 
     def watch_contents(self) -> None:
         """While it is pinned, notice even those changes that leave no trace on the parameters."""

@@ -19,7 +19,9 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
     """Set the weights of `param` to `value`, which has its whole shape. The masters get it without rounding."""
-    _enter(param, "safe_set_full_fp32_param", value).write(as_plain(value))
+    parameter = _enter(param, "safe_set_full_fp32_param", value)
+    parameter.write(as_plain(value))
+    parameter.model.refresh_escaped_views()
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:

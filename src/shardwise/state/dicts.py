@@ -76,6 +76,8 @@ def load_full_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool =
             raise UsageError(f"{key} has shape {list(shape)}, but {list(state[key].shape)} in the state dict")
     for key in filter(state.__contains__, parameters):
         parameters[key].write(as_plain(state[key]))
+    for sharded in dict.fromkeys(parameter.model for parameter in parameters.values()):
+        sharded.refresh_escaped_views()
     model.load_state_dict({key: value for key, value in state.items() if key not in parameters}, strict=False)
 
 

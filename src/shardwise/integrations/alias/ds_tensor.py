@@ -125,6 +125,7 @@ def _write(parameter: ShardedParameter, partition: torch.Tensor) -> None:
         parameter.write(whole)
     elif parameter.is_spread:
         parameter.weight_shard().write(whole)
+        parameter.model.refresh_escaped_views()
     else:
         parameter.reclaim()
         parameter.view().copy_(whole)

@@ -161,6 +161,7 @@ class GatheredTensor(torch.Tensor):
             for copy in copies if communicates else dict.fromkeys(moved):
                 copy.write_back()
                 copy.shard.note_operands([] if communicates else (args, kwargs))
+                copy.shard.cut.model.refresh_escaped_views()
             if views and function_name(func) in ("data_ptr", "untyped_storage"):
                 # The address must stay valid, and libraries compare two of them to find ties.
                 views[0][1].shard.cut.model.addressed.append(views[0][1])

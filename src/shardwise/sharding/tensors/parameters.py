@@ -64,8 +64,8 @@ class ManagedParameter(nn.Parameter):
     def data(self) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return super().detach()
-        alias = super().data
-        return _handle(self).watch(alias) if _handle(self).is_bound else alias
+        alias, parameter = super().data, _handle(self)
+        return parameter.watch(alias) if parameter.is_bound or parameter.held_whole else alias
 
     @data.setter
     @internals.never_compiled
@@ -148,6 +148,8 @@ class ReshardedParameter(ManagedParameter):
         if targets := _targets(name, args, kwargs):
             for target in targets:
                 _handle(target).count_write()
+            for model in dict.fromkeys(_handle(target).model for target in targets):
+                model.refresh_escaped_views()
             return targets[0] if result is stand_ins[id(targets[0])] else result
         if (
             isinstance(result, torch.Tensor)
