@@ -86,7 +86,7 @@ class Edits:
         """The parameters whose full weights this rank has written to since the last `compare`."""
         if not self._compares:
             return []
-        resident = (p for unit in self._model.units if not unit.reshards for p in unit.parameters if not p.spec.boxes)
+        resident = (p for unit in self._model.units if not unit.reshards for p in unit.parameters)
         return [*self._checksums, *(parameter.number for parameter in resident if parameter.was_written())]
 
     def compare(self) -> None:

@@ -229,14 +229,19 @@ class ShardedParameter:
         return alias
 
     def was_written(self) -> bool:
-        """In place, to the full weights, since `forget_writes`."""
-        if self._alias_was_written or (self.is_bound and internals.version_of(self.tensor) != self._known_version):
+        """In place, to the full weights, since `forget_writes`. One that is held whole has `edited_whole` instead."""
+        if self.is_bound and internals.version_of(self.tensor) != self._known_version:
             return True
-        return bool(self._aliases) and any(internals.version_of(probe) != at for probe, at, _ in self._aliases)
+        return self._an_alias_was_written() and self.spec.boxes is None
+
+    def _an_alias_was_written(self) -> bool:
+        if self._alias_was_written or not self._aliases:
+            return self._alias_was_written
+        return any(internals.version_of(probe) != at for probe, at, _ in self._aliases)
 
     def was_written_through_a_view(self) -> bool:
         """The same while it is sharded, when the slices and `detach()` of its last gather still share its counter."""
-        return self.was_written() or internals.version_of(self.tensor) != self._known_version
+        return self._an_alias_was_written() or internals.version_of(self.tensor) != self._known_version
 
     def forget_writes(self) -> None:
         self._known_version, self._alias_was_written = internals.version_of(self.tensor), False
