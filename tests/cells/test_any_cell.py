@@ -327,6 +327,7 @@ def _edit_and_copy(stage):
     kept = weight.data
     weight.set_data(ops.ones((7, 5)))
     assert shardwise.safe_get_full_fp32_param(weight).eq(1).all()
+    engine(inputs(0, 0))
     weight.set_data(kept)  # as after an evaluation with a moving average
     result = train(engine, plain_loss)
     np.testing.assert_equal(duplicate(inputs(0, 0)).asnumpy(), plain(inputs(0, 0)).asnumpy())

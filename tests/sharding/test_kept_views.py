@@ -107,6 +107,18 @@ def _reading_after_each_change(folder, loop):
     return seen
 
 
+def _swapping_an_average_in_and_out(loop):
+    block, kept = loop.model.blocks[0][0], []
+    with block.register_forward_hook(lambda *_: kept.extend([block.weight.data, block.bias.data])):
+        loop.train([0])
+    block.weight.data = torch.ones(13, 13)
+    with torch.no_grad():
+        output = loop.model(inputs(0, 0))
+    block.weight.data = kept[0]
+    loop.train([1])
+    return output, kept[1]
+
+
 def _kept_by_one_rank(loop):
     kept, seen = [], []
     if dist.get_rank() == 0:
@@ -119,6 +131,7 @@ def _views_between_forwards(folder):
     script = functools.partial(_reading_after_each_change, folder)
     assert_like_twin(script, SHARDED, build=Keepers)
     assert_like_twin(script, ["fully_shard"], build=Keepers, make_optimizer=torch.optim.Adafactor)
+    assert_like_twin(_swapping_an_average_in_and_out, SHARDED)
     assert_like_twin(_kept_by_one_rank, SHARDED, make_optimizer=functools.partial(torch.optim.SGD, lr=0.01))
 
 

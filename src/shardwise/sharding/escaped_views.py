@@ -27,6 +27,8 @@ class EscapedViews:
     def __init__(self, unit: "Unit") -> None:
         self._unit = unit
         self._following: dict[FlatBuffer, _Memory] = {}
+        self._copied: list[tuple[FlatBuffer, _Memory, set[int]]] = []
+        """Memory in which only the parameters at these places still follow."""
         self._snapshots: list[_Memory] = []
         self._wholes: list[tuple[ShardedParameter, _Memory]] = []
         self._edit_count = 0
@@ -50,14 +52,26 @@ class EscapedViews:
         if has_views(whole):
             self._wholes.append((parameter, weakref.ref(whole.untyped_storage())))
 
+    def part_from(self, parameter: "ShardedParameter") -> None:
+        """Its `data` is being assigned, so its views keep the old values."""
+        if memory := self._following.pop(buffer := parameter.buffer, None):
+            self._copied.append((buffer, memory, set(range(len(buffer.parameters)))))
+            self._snapshots.append(memory)
+        for each, _, places in self._copied:
+            if each is buffer:
+                places.discard(parameter.index)
+
     @property
     def are_stale(self) -> bool:
-        if not self._following or self._edit_count == self._count_edits():
+        if not (self._following or self._copied) or self._edit_count == self._count_edits():
             return False
-        return any(memory() is not None for memory in self._following.values())
+        memories = [*self._following.values(), *(memory for _, memory, places in self._copied if places)]
+        return any(memory() is not None for memory in memories)
 
     def follow(self, pool: BufferPool) -> None:
         """Move weights that have just arrived into the memory of the views."""
+        if self._copied:
+            self._copy()
         if not self._following:
             return
         self.refuse_writes()
@@ -80,6 +94,18 @@ class EscapedViews:
         if wholes := self._wholes:
             self._wholes = [(parameter, memory) for parameter, memory in wholes if memory() is not None]
             _refuse_writes([parameter for parameter, _ in wholes if not parameter.held_whole])
+
+    def _copy(self) -> None:
+        self._copied = [
+            (buffer, memory, places) for buffer, memory, places in self._copied if places and memory() is not None
+        ]
+        self._edit_count = self._count_edits()
+        for buffer, memory, places in self._copied:
+            if (storage := memory()) is not None and buffer.full is not None:
+                with torch.inference_mode(False):
+                    viewed = buffer.full.new_empty(0).set_(storage)
+                    for slot in (buffer.layout.slots[place] for place in places):
+                        viewed[slot.start : slot.stop] = buffer.full[slot.start : slot.stop]
 
     def _count_edits(self) -> int:
         return sum(parameter.edit_count for parameter in self._unit.parameters)

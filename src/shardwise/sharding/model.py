@@ -146,7 +146,7 @@ class ShardedModel:
 
     def refresh_escaped_views(self) -> None:
         """After weights have changed. One rank may read alone here, so no `share` may follow without a barrier."""
-        if self.in_optimizer_step and not self.scheduler.in_forward:
+        if (self.in_optimizer_step or self.platform.holds_views) and not self.scheduler.in_forward:
             return
         if (stale := [unit.number for unit in self.units if unit.escaped_views.are_stale]) and not self._in_backward():
             with self.coordinator.lock, internals.without_dispatch_modes():
@@ -204,6 +204,9 @@ class ShardedModel:
         self.refuse_tie(parameter, value)
         parameter.fetch_copies()
         parameter.release_weights()
+        if not self.is_computing:
+            self.scheduler.release_idle()
+        parameter.unit.escaped_views.part_from(parameter)
         with torch.no_grad():
             parameter.tensor.data.copy_(value)
 

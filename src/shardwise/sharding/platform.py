@@ -34,6 +34,8 @@ class ModuleNode:
 class Platform(Protocol):
     module: nn.Module
     """The model as optimizers and checkpoints see it: a torch model itself, and any other through a mirror."""
+    holds_views: bool
+    """Its runtime keeps views of weights that it has used, which cannot be told from the script's."""
 
     def report_to(self, model: "ShardedModel") -> None:
         """Name the model whose scheduler hears of forwards and backwards."""

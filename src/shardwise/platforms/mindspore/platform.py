@@ -26,6 +26,8 @@ from shardwise.sharding.spec import ParameterSpec
 
 
 class CellPlatform(TorchPlatform):
+    holds_views = True
+
     def __init__(self, cell: Any) -> None:
         self._cell = cell
         self._mirroring = Mirroring(cell)

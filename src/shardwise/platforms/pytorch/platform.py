@@ -41,6 +41,8 @@ def has_forward(module: nn.Module) -> bool:
 
 
 class TorchPlatform:
+    holds_views = False
+
     def __init__(self, model: nn.Module) -> None:
         self.module = model
         self._model: ShardedModel
